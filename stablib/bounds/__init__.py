@@ -1,0 +1,4 @@
+"""Every theorem of both papers as a function that returns a `Bound`.
+
+`stability` has paper A, `arc` paper B, and `comparators` the earlier bounds that paper B cites.
+"""

@@ -1,0 +1,103 @@
+"""Paper A's optimisers: Muon on the hidden layers, Adam on the rest, and SAM around both."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the quintic of Jordan et al.
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum with each update made nearly orthogonal (Jordan et al.).
+
+    It follows `torch.optim.Muon` with no weight decay, but treats matrices of one shape as a
+    batch, takes convolution kernels, and avoids bfloat16 on a CPU that would only emulate it.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float = 1e-3, momentum: float = 0.95) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum})
+        if any(p.ndim < 2 for group in self.param_groups for p in group["params"]):
+            raise ValueError("Muon updates matrices and kernels only; give the rest to Adam")
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        loss = torch.enable_grad()(closure)() if closure else None
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape, parameter.device].append(parameter)
+            for parameters in by_shape.values():
+                updates = torch.stack([self._nesterov(p, group["momentum"]) for p in parameters])
+                rate = group["lr"] * math.sqrt(max(1, updates.shape[1] / updates.shape[2]))
+                for parameter, update in zip(parameters, orthogonalise(updates), strict=True):
+                    parameter.add_(update.reshape(parameter.shape), alpha=-rate)
+        return loss
+
+    def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
+        state, gradient = self.state[parameter], parameter.grad
+        assert gradient is not None
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(gradient)
+        state["momentum_buffer"].lerp_(gradient, 1 - momentum)
+        return gradient.lerp(state["momentum_buffer"], momentum).flatten(1)
+
+
+def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
+    """Push the singular values of a batch of matrices towards 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT, steps).mT
+    a, b, c = NEWTON_SCHULZ
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_(min=1e-7)
+    if x.is_cuda or cpu_has_bfloat16():
+        x = x.bfloat16()
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def adam_and_muon(model: nn.Module, lr: float) -> list[torch.optim.Optimizer]:
+    """Muon for the weights between the first and last layers; Adam for every other parameter."""
+    weights = [m.weight for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    hidden = {id(weight) for weight in weights[1:-1]}
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    adam = torch.optim.Adam([p for p in trainable if id(p) not in hidden], lr=lr, fused=True)
+    for_muon = [p for p in trainable if id(p) in hidden]
+    return [adam, Muon(for_muon, lr=lr)] if for_muon else [adam]
+
+
+def sam_backward(
+    model: nn.Module, loss: Callable[[], Tensor], rho: float, adaptive: bool = False
+) -> Tensor:
+    """Leave in `.grad` the gradient at the worst nearby weights, and return the loss here.
+
+    This is SAM (Foret et al.), or with `adaptive` ASAM (Kwon et al.), whose neighbourhood scales
+    with each weight. BatchNorm's running statistics see the first of the two passes only.
+    """
+    model.zero_grad()
+    value = loss()
+    value.backward()
+    with torch.no_grad():
+        moving = [(p, p.grad) for p in model.parameters() if p.grad is not None]
+        saved = [(t, t.clone()) for t in (*(p for p, _ in moving), *model.buffers())]
+        scaled = [(p, g, p.abs() + 0.01 if adaptive else 1.0) for p, g in moving]
+        length = torch.stack([(scale * g).norm() for _, g, scale in scaled]).norm()
+        for parameter, gradient, scale in scaled:
+            parameter.addcmul_(scale**2 * gradient, rho / (length + 1e-12))
+    model.zero_grad()
+    loss().backward()
+    with torch.no_grad():
+        for tensor, before in saved:
+            tensor.copy_(before)
+    return value.detach()

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stablib.layers import Chain, tuned_for_gradients, two_sided
+from stablib.layers import Chain, two_sided
+from stablib.rearranged import tuned_for_gradients
 from stablib.tracing import HeadWatcher, UnsupportedModel, read_chain
 
 Box = tuple[float, float] | None

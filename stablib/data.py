@@ -9,7 +9,7 @@ import socket
 import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +18,28 @@ from torch.nn import functional as F
 
 from stablib.progress import say
 
-TITLES = {
-    "mnist5k": "MNIST (5,000-digit sample)",
-    "mnist": "MNIST",
-    "cifar10": "CIFAR-10",
-    "cifar100": "CIFAR-100",
-    "cifar100_subset": "CIFAR-100 (12,000-image subset)",
-    "noisy_sphere": "synthetic sphere with noisy labels",
+SPHERE_DIMENSION, SPHERE_NOISE = 32, 0.2
+
+
+class Facts(NamedTuple):
+    """What is known of a data set without loading it."""
+
+    title: str
+    shape: tuple[int, ...]
+    classes: int
+    size: int
+    files: tuple[str, ...] = ()  # any one of these in the data folder spares the download
+
+
+DATASETS = {
+    "mnist5k": Facts("MNIST-5k", (1, 28, 28), 10, 4000),
+    "mnist": Facts("MNIST", (1, 28, 28), 10, 60_000, ("MNIST/raw/t10k-labels-idx1-ubyte",)),
+    "cifar10": Facts("CIFAR-10", (3, 32, 32), 10, 50_000, ("cifar-10-batches-py",)),
+    "cifar100": Facts("CIFAR-100", (3, 32, 32), 100, 50_000, ("cifar-100-python",)),
+    "cifar100_subset": Facts(
+        "CIFAR-100 subset", (3, 32, 32), 100, 10_000, ("cifar100_subset.npz", "cifar-100-python")
+    ),
+    "noisy_sphere": Facts("Noisy sphere (synthetic)", (SPHERE_DIMENSION,), 2, 10_000),
 }
 # The torchvision class of each download, and what it looks for in the data folder.
 DOWNLOADS = {
@@ -32,7 +47,6 @@ DOWNLOADS = {
     "cifar10": ("CIFAR10", "cifar-10-batches-py/, unpacked from cifar-10-python.tar.gz"),
     "cifar100": ("CIFAR100", "cifar-100-python/, unpacked from cifar-100-python.tar.gz"),
 }
-SPHERE_DIMENSION, SPHERE_NOISE = 32, 0.2
 UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, KeyError, AssertionError, TypeError)
 
 
@@ -94,6 +108,11 @@ def load_data(name: str, folder: Path, n: int | None = None, side: int | None = 
     return replace(data, train=train, test=test)
 
 
+def needs_download(name: str, folder: Path) -> bool:
+    files = DATASETS[name].files
+    return bool(files) and not any((folder / file).exists() for file in files)
+
+
 def balanced_rows(labels: Tensor, n: int) -> Tensor:
     """The first n rows when the classes take turns, each in its own order."""
     y = labels.cpu().numpy()
@@ -110,8 +129,8 @@ def balanced_rows(labels: Tensor, n: int) -> Tensor:
 
 @functools.lru_cache(maxsize=3)
 def _whole(name: str, folder: Path) -> Data:
-    if name not in TITLES:
-        raise ValueError(f"there is no data set {name!r}; choose from {', '.join(TITLES)}")
+    if name not in DATASETS:
+        raise ValueError(f"there is no data set {name!r}; choose from {', '.join(DATASETS)}")
     if name == "noisy_sphere":
         return Data(name, _noisy_sphere(seed=0), _noisy_sphere(seed=1), classes=2)
     if name == "mnist5k":
@@ -169,13 +188,13 @@ def _download(name: str, folder: Path, train: bool) -> Split:
         try:
             dataset = reader()
         except RuntimeError:
-            say(f"{TITLES[name]} is missing or damaged in {folder}; downloading it")
+            say(f"{DATASETS[name].title} is missing or damaged in {folder}; downloading it")
             socket.setdefaulttimeout(30)  # or a silent host would hang the run
             with contextlib.redirect_stdout(io.StringIO()):
                 dataset = reader(download=True)
     except (*UNREADABLE, pickle.UnpicklingError) as error:
         raise DataUnavailable(
-            f"{TITLES[name]} could not be read from {folder} or downloaded ({error}). "
+            f"{DATASETS[name].title} could not be read from {folder} or downloaded ({error}). "
             f"Put {contents} in that folder, replacing any damaged file, or name another folder "
             "with --data-dir."
         ) from error

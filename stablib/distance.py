@@ -37,7 +37,7 @@ CROSSING_STEPS = 12
 EFFORTS = {
     "low": Effort(((1, 0, 5),), shortlist=12),
     "default": Effort(((4, 0.5, 2), (2, 0.1, 3), (1, 0, 7)), shortlist=16),
-    "high": Effort(((9, math.inf, 8), (3, 0.2, 20), (1, 0, 40)), shortlist=64, restarts=3),
+    "high": Effort(((9, math.inf, 4), (3, 0.15, 10), (1, 0, 20)), shortlist=64, restarts=20),
 }
 # Other models bend more between a sample and the boundary than an MLP does.
 GENERAL_DEFAULT = Effort(((6, 1.0, 4), (3, 0.2, 8), (1, 0, 20)), shortlist=16)
@@ -91,7 +91,7 @@ class _Search:
         best = self._cross(x, labels, *self._descend(x, x, labels, classes, reach))
         for attempt in range(self.effort.restarts):
             radius = _distances(best, x).nan_to_num(posinf=0)[:, None]
-            noise = self._noise(x) * (attempt + 1) / math.sqrt(x.shape[1])
+            noise = self._noise(x) * 2 ** (attempt % 4) / math.sqrt(x.shape[1])
             start = self._clip(x + radius * noise)
             found = self._descend(x, start, labels, classes, radius.expand(classes.shape))
             best = _nearer(x, best, self._cross(x, labels, *found))

@@ -68,11 +68,21 @@ class Job:
 
     def stored_rows(self) -> Rows | None:
         """The measurement's rows, or None if they have yet to be computed."""
+        return self._stored().get("rows")
+
+    def _stored(self) -> dict[str, Any]:
         if self.measurement is None:
-            return [{}]
+            return {"rows": []}
         identity = self.measurement.identity(self.entry, self.data)
-        stored = read_json(self.entry.measurement_file(self.measurement.name, identity))
-        return stored.get("rows") if stored else None
+        return read_json(self.entry.measurement_file(self.measurement.name, identity)) or {}
+
+    def problem(self) -> str | None:
+        """Why there is no result, as "status: cause"; None if there is one."""
+        if (status := self.entry.status()) != "done":
+            return f"{status}: {self.entry.record().get('error', 'see the progress lines')}"
+        if self.stored_rows() is None:
+            return f"not measured: {self._stored().get('error', 'see the progress lines')}"
+        return None
 
     def is_settled(self) -> bool:
         """Whether running it would change nothing. A failed run is worth another try."""

@@ -77,6 +77,7 @@ class MLPGrid(DataGrid):
     asam: bool = False
     compare_sam: bool = False  # also train the first depth with SAM switched the other way
     points: PositiveInt | None = None  # attacked per split; None for all
+    protocol_points: PositiveInt | None = None  # the same for the paper's slower protocol
     local_points: PositiveInt = 100  # certified locally per split, which costs far more
 
     @property
@@ -167,7 +168,8 @@ QUICK_VGG: dict[str, Any] = {
 }
 CPU_VGG: dict[str, Any] = {
     **{"seeds": THREE, "width": 0.25, "batch_size": 50},
-    **{"step_size": 4 / 255, "attack_steps": 3, "points": 500, "strong_points": 100},
+    **{"step_size": 4 / 255, "attack_steps": 3, "test_steps": 20},
+    **{"points": 300, "strong_points": 100},
 }
 PAPER_DECAYS = tuple(k / 1000 for k in range(1, 11))
 
@@ -178,7 +180,7 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "02": LawGrid(seeds=THREE, datasets=("mnist5k",)),
         "03": MLPGrid(
             **{"seeds": (0, 1), "datasets": ("mnist5k",), "widths": (32, 64, 128), "epochs": 40},
-            **{"points": 200, "local_points": 30},
+            **{"points": 200, "protocol_points": 50, "local_points": 25},
         ),
         "05": VGGGrid(**QUICK_VGG, sizes=(100, 200, 400)),
         "06": DecayGrid(**QUICK_VGG, sizes=(200,), decays=(3e-3, 1e-2)),
@@ -188,7 +190,7 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "02": LawGrid(seeds=FIVE, datasets=("mnist", "cifar10")),
         "03": MLPGrid(
             **{"seeds": THREE, "datasets": ("mnist", "cifar10"), "widths": (128, 256, 512)},
-            **{"epochs": 150, "points": 500, "local_points": 20},
+            **{"epochs": 150, "points": 500, "protocol_points": 100, "local_points": 30},
             per_dataset={"mnist": {"compare_sam": True}, "cifar10": {"n": 5000}},
         ),
         "05": VGGGrid(

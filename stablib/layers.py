@@ -192,15 +192,3 @@ def _merge(first: Layer, second: Layer) -> list[Layer] | None:
 
 def _per_channel(scale: Scale) -> bool:
     return all(size == 1 for t in (scale.weight, scale.bias) for size in t.shape[1:])
-
-
-def tuned_for_gradients(chain: Chain) -> Chain:
-    """The same function, arranged for fast input gradients."""
-    layers = list(chain.layers)
-    for i, layer in enumerate(layers):
-        if isinstance(layer, Conv):
-            weight = layer.weight.contiguous(memory_format=torch.channels_last)
-            layers[i] = replace(layer, weight=weight)
-        elif isinstance(layer, Pool) and layer.name == "max_pool2d" and i and layers[i - 1] == RELU:
-            layers[i - 1 : i + 1] = layer, RELU  # they commute, and ReLU then sees fewer values
-    return replace(chain, layers=tuple(layers))

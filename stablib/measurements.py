@@ -44,7 +44,7 @@ def stability(model: nn.Module, data: Data, points: int | None, local_points: in
     )
     bounds["paper"] = bounds["co-stability"] / math.sqrt(2)
     bounds |= certificates(classifier, x, ["spectral", "eclipse", "tuned"])
-    rows = []
+    rows, shared = [], {"test_accuracy": accuracy(model, data.test)}
     for i, (name, part) in enumerate(zip(data.splits, parts, strict=True)):
         own = {key: b.split([len(p) for p in parts])[i].cpu().numpy() for key, b in bounds.items()}
         local = certificates(classifier, part[:local_points], ["local"])["local"].cpu().numpy()
@@ -52,7 +52,7 @@ def stability(model: nn.Module, data: Data, points: int | None, local_points: in
         for bound, values in own.items():
             looseness = own["attack"][: len(values)].mean() / values.mean()
             summary = {"mean": float(values.mean()), "stderr": standard_error(values)}
-            summary |= {"points": len(values), "looseness": float(looseness)}
+            summary |= {"points": len(values), "looseness": float(looseness), **shared}
             rows.append({"split": name, "bound": bound, "not_found": _infinite(values), **summary})
     return rows
 

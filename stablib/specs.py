@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stablib import models
-from stablib.data import TITLES, Data, load_data
+from stablib.data import DATASETS, Data, load_data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +28,8 @@ class Run:
     mixed_precision: bool = False  # bfloat16 in the forward passes of training
 
     def __post_init__(self) -> None:
-        if self.dataset not in TITLES:
-            raise ValueError(f"there is no data set {self.dataset!r}; choose from {list(TITLES)}")
+        if self.dataset not in DATASETS:
+            raise ValueError(f"there is no data set {self.dataset!r}; choose from {list(DATASETS)}")
         self._require(depth=1, epochs=1, batch_size=2, seed=0)
         for name in ("width", "lr"):
             if not 0 < getattr(self, name) < math.inf:

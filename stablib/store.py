@@ -93,7 +93,7 @@ class Store:
 
     def find(self, key: str) -> Entry:
         """The run whose key starts with `key`."""
-        matches = [entry for entry in self.entries() if entry.key.startswith(key)]
+        matches = [entry for entry in self.entries() if entry.key.startswith(key.lstrip("#"))]
         if len(matches) != 1:
             raise ValueError(
                 f"{len(matches)} runs in {self.folder} have a key that starts with {key!r}; "

@@ -1,0 +1,107 @@
+"""The `stablib` command. Heavy imports wait until a subcommand needs them."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from stablib.store import chosen_folder, open_store
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    try:
+        print(command({name: value for name, value in options.items() if value is not None}))
+    except (ValueError, RuntimeError, OSError) as error:
+        print(f"stablib: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("stablib: interrupted; the same command resumes", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(options: dict[str, Any]) -> str:
+    from stablib import listings, runner
+
+    steps, dry = options.pop("steps"), options.pop("dry_run")
+    values = dict(options.pop("parameters")) | options
+    labs = runner.plan(steps, values)
+    return listings.dry_run(labs) if dry else f"The report is {runner.run_chain(labs, values)}"
+
+
+def _report(options: dict[str, Any]) -> str:
+    from stablib.report import write_report
+
+    folder = chosen_folder(options.get("folder"), "STABLIB_OUT", "reports/quick")
+    return f"The report is {write_report(folder)}"
+
+
+def _runs(options: dict[str, Any]) -> str:
+    from stablib.listings import stored_runs
+
+    return stored_runs(open_store(options.get("store_dir"), create=False))
+
+
+def _audit(options: dict[str, Any]) -> str:
+    from stablib.audit.command import run_audit
+
+    return f"The report is {run_audit(Path(options.pop('out_dir')), options)}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("stablib", description="Measure the robustness of classifiers.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, summary: str) -> Any:
+        sub = commands.add_parser(function.__name__.strip("_"), help=summary, description=summary)
+        sub.set_defaults(command=function)
+        return sub.add_argument
+
+    run = command(_run, "Run the notebooks and write the report.")
+    run("steps", nargs="*", metavar="NN", help="01 to 06, or benchmark (default: 01 to 06)")
+    run("--profile", choices=["quick", "cpu", "paper"], help="the scale (default: quick)")
+    run("--out", dest="out_dir", metavar="DIR", help="default: reports/PROFILE")
+    run("--workers", metavar="N", help="processes that train (default: one per GPU)")
+    run("--executor", choices=["local", "slurm"], help="where runs are trained (default: local)")
+    run("--dry-run", action="store_true", help="list the runs and estimate their time")
+    run("--redraw", action="store_const", const=True, help="use the tables in --out; train nothing")
+    run("-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"),
+        help="set a notebook parameter")  # fmt: skip
+
+    report = command(_report, "Render executed notebooks, and judge the claims from their tables.")
+    report("folder", nargs="?", metavar="DIR", help="default: reports/quick")
+
+    runs = command(_runs, "List the run store.")
+
+    audit = command(_audit, "Measure your own model on your own data.")
+    audit("--model", required=True, help="FILE.py:FACTORY, MODULE:FACTORY, FILE.pt2 or run:KEY")
+    audit("--weights", nargs="+", action="extend", metavar="FILE", help="several are compared")
+    audit("--data", required=True, help=".npz, .pt, .csv, a folder of images, or a data set's name")
+    audit("--train-data", metavar="DATA", help="adds the gaps between training and test error")
+    audit("--out", dest="out_dir", required=True, metavar="DIR")
+    audit("--limit", metavar="N", help="samples to measure, drawn at random (default: 1000)")
+    audit("--box", nargs="+", metavar="BOUND", help="LOW HIGH, or none (default: 0 1 for images)")
+    audit("--mean", nargs="+", help="per channel: subtracted before the model")
+    audit("--std", nargs="+", help="per channel: divided by before the model")
+    audit("--epsilon", help="the attack radius, such as 0.1 or 8/255 (default: 8/255)")
+    audit("--norm", choices=["linf", "l2"], help="the norm of epsilon (default: linf)")
+    audit("--effort", choices=["low", "default", "high"], help="of the boundary search")
+    audit("--scale", help="divide the values by this (default: 255 for 8-bit images)")
+    audit("--layout", choices=["nchw", "nhwc"], help="the order of the data's image axes")
+    audit("--shape", nargs="+", help="the shape of one sample, as the model takes it")
+    audit("--resize", metavar="SIDE", help="resize and centre-crop the images of a folder")
+    audit("--keys", nargs="+", metavar="KEY", help="the arrays of inputs and labels in the file")
+    audit("--label-column", metavar="NAME", help="in a CSV; none if there are no labels")
+    audit("--ignore-columns", nargs="+", metavar="NAME", help="in a CSV: columns that are no features")
+    audit("--decimal", choices=[".", ","], help="in a CSV: the decimal mark")
+    audit("--classes", nargs="+", metavar="NAME", help="class names in the model's order, or a file")
+
+    for add in (run, audit):
+        add("--device", help="auto, cpu, cuda or cuda:N (default: auto)")
+        add("--data-dir", metavar="DIR", help="where data sets are kept (default: data)")
+    for add in (run, runs, audit):
+        add("--store", dest="store_dir", metavar="DIR", help="the run store (default: runs)")
+    return parser

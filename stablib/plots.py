@@ -1,0 +1,143 @@
+"""One look for every figure, table and computed sentence of the notebooks."""
+
+import html
+import io
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from IPython.display import display
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
+# The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
+COLOURS = {
+    **{"certified": BLUE, "local": BLUE, "tuned": SKY, "eclipse": GREEN, "paper": ORANGE},
+    **{"co-stability": ORANGE, "spectral": GREY, "attack": RED, "attacked": RED},
+    **{"standard": BLUE, "adversarial": RED, "train": PURPLE, "test": GREEN},
+    **{"upper bound": "0.2", "measured": RED, "lower bound": BLUE},
+}
+
+
+def use_theme() -> None:
+    sns.set_theme(style="whitegrid", palette="colorblind", font="DejaVu Sans", font_scale=0.9)
+    plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92"})
+    plt.rcParams.update({"legend.frameon": False, "figure.max_open_warning": 0})
+
+
+def panels(columns: int, rows: int = 1, height: float = 3.1, **options: Any) -> tuple[Figure, Any]:
+    """A figure of the page's width and a flat array of its axes."""
+    size = (9.6 if columns > 1 else 6.4, height * rows + 0.6)
+    figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
+    return figure, np.ravel(axes)
+
+
+def lines(
+    axes: Axes, table: pd.DataFrame, x: str, y: str, hue: str | None = None, *,
+    xlabel: str | None = None, ylabel: str | None = None, title: str | None = None,
+    log: str = "", **options: Any,
+) -> None:  # fmt: skip
+    """Means over seeds with a band of one standard deviation. `log` names the log axes."""
+    table = table.replace([np.inf, -np.inf], np.nan).dropna(subset=[x, y])
+    axes.set(xlabel=x if xlabel is None else xlabel, ylabel=y if ylabel is None else ylabel)
+    axes.set_title(title or "")
+    if table.empty:
+        axes.text(0.5, 0.5, "undefined in every run", ha="center", transform=axes.transAxes)
+        return
+    if hue:
+        levels = list(table[hue].unique())
+        shades = sns.color_palette("crest", len(levels))
+        known = all(level in COLOURS for level in levels)
+        options.setdefault("palette", COLOURS if known else dict(zip(levels, shades, strict=True)))
+    options = {"marker": "o", "errorbar": "sd", **options}
+    sns.lineplot(table, x=x, y=y, hue=hue, ax=axes, **options)
+    axes.set(**{f"{axis}scale": "log" for axis in log})
+    if (ticks := sorted(table[x].unique())) and len(ticks) <= 7:
+        axes.set_xticks(ticks, [f"{tick:,.4g}" if tick < 1e3 else f"{tick:,.0f}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+
+
+def show(figure: Figure, title: str, note: str) -> None:
+    """Display a figure under the question that it answers, with its data, scale and seeds below."""
+    _share_legend(figure)
+    width = figure.get_figwidth()
+    figure.suptitle(title, fontweight="bold", x=0.01, ha="left", parse_math=False)
+    caption = textwrap.fill(note, int(width * 16))
+    figure.supxlabel(caption, fontsize=8, color="0.35", x=0.01, ha="left", parse_math=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
+    plt.close(figure)
+    content = {"image/png": image.getvalue(), "text/plain": f"<Figure: {title}>"}
+    display(content, raw=True, metadata={"image/png": {"alt": f"{title} {note}"}})
+
+
+def _share_legend(figure: Figure) -> None:
+    """Move the legends of all panels into one, beside them, where it hides no data."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        if legend := axes.get_legend():
+            heading = legend.get_title().get_text()
+            for handle, text in zip(legend.legend_handles, legend.get_texts(), strict=True):
+                label = text.get_text()
+                entries.setdefault(f"{heading} {label}" if label[:1].isdigit() else label, handle)
+            legend.remove()
+    if entries:
+        labels = [label.strip().replace("$", r"\$") for label in entries]
+        figure.legend(entries.values(), labels, loc="outside right center")
+
+
+def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
+    """Display every row and column of a table. Its text is escaped."""
+    options = {"index": False, "float_format": lambda v: format(v, form), "na_rep": "undefined"}
+    with pd.option_context("display.max_colwidth", None):
+        markup, text = table.to_html(border=0, **options), table.to_string(**options)
+    display({"text/html": markup, "text/plain": text}, raw=True)
+
+
+def state(sentence: str) -> None:
+    """Display a sentence that was computed from this run's numbers. It stays plain text."""
+    markup = f'<blockquote class="finding">{html.escape(sentence)}</blockquote>'
+    display({"text/html": markup, "text/plain": sentence}, raw=True)
+
+
+def over_seeds(
+    table: pd.DataFrame, by: Sequence[str], columns: dict[str, str], form: str = ".3f"
+) -> pd.DataFrame:
+    """Mean ± standard deviation in each group, as text, under the new names in `columns`."""
+
+    def summary(values: pd.Series) -> str:
+        spread = f" ± {values.std():{form}}" if values.count() > 1 else ""
+        return f"{values.mean():{form}}{spread}" if values.count() else "undefined"
+
+    grouped = table.groupby(list(by), sort=False)[list(columns)].agg(summary)
+    return grouped.rename(columns=columns).reset_index()
+
+
+def boundary_pairs(images: Any, points: Any, labels: Sequence[tuple[str, str]]) -> Figure:
+    """Images in [0, 1], channels first, above their boundary points and the amplified changes."""
+    figure, axes = panels(max(len(images), 2), rows=3, height=1.4)
+    grid = axes.reshape(3, -1)
+    for ax in axes:
+        ax.set(xticks=[], yticks=[], frame_on=False)
+    for column, (image, point, titles) in enumerate(zip(images, points, labels, strict=True)):
+        change = point - image
+        pictures = image, point, 0.5 + change / (2 * np.abs(change).max() + 1e-12)
+        for ax, picture, title in zip(grid[:, column], pictures, (*titles, ""), strict=True):
+            ax.imshow(np.moveaxis(picture, 0, -1).clip(0, 1), cmap="gray", vmin=0, vmax=1)
+            ax.set_title(title, fontsize=8, parse_math=False)
+    for ax, name in zip(grid[:, 0], ("sample", "boundary\npoint", "change\n(amplified)"), strict=True):
+        ax.set_ylabel(name)
+    return figure
+
+
+def pixels(encoded: Sequence[str], channels: int) -> np.ndarray:
+    """Square images from the text that `measurements.boundary_images` puts in its table."""
+    values = np.array([np.frombuffer(bytes.fromhex(text[1:]), ">u2") for text in encoded]) / 65535
+    side = round((values.shape[1] / channels) ** 0.5)
+    return values.reshape(-1, channels, side, side)

@@ -1,0 +1,109 @@
+"""Executed notebooks as self-contained HTML: no scripts, no fonts and no requests."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import mistune
+import nbformat
+from latex2mathml.converter import convert
+from nbconvert import HTMLExporter
+from pygments.formatters import HtmlFormatter
+
+from stablib.claims import RULE, claims_table
+from stablib.files import read_json, write_atomically
+from stablib.progress import without_progress
+
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("stablib"), autoescape=True)
+
+
+@dataclass(frozen=True)
+class Page:
+    name: str
+    title: str
+    question: str
+    failed: bool
+
+    @property
+    def label(self) -> str:
+        return self.title.split(":")[0]
+
+
+def write_report(folder: Path) -> Path:
+    """A page for each executed notebook in the folder, the claims table and the index."""
+    paths = sorted(folder.glob("*.ipynb"))
+    if not paths:
+        raise ValueError(f"{folder} holds no executed notebook; `stablib run` makes them")
+    notebooks = [nbformat.read(path, as_version=4) for path in paths]
+    pages = [_page(path.stem, notebook) for path, notebook in zip(paths, notebooks, strict=True)]
+    for page, following, notebook in zip(pages, [*pages[1:], None], notebooks, strict=True):
+        context = {"pages": pages, "current": page, "following": following}
+        write_page(folder / f"{page.name}.html", notebook, page.title, **context)
+    claims = claims_table(folder / "tables")
+    write_atomically(folder / "claims.csv", claims.to_csv(index=False, float_format="%.6g").encode())
+    records = [r for path in sorted(folder.glob("settings/*.json")) if (r := read_json(path))]
+    _render(
+        folder / "index.html",
+        "index.html",
+        title="Robustness, measured: two papers put to the test",
+        pages=pages,
+        claims=claims.to_dict("records"),
+        rule=RULE,
+        profiles=sorted({record["profile"] for record in records}),
+        machines=sorted({f"{r['hardware']}, with PyTorch {r['torch']}" for r in records}),
+        tables=[path.name for path in sorted(folder.glob("tables/*.csv"))],
+    )
+    return folder / "index.html"
+
+
+def write_page(path: Path, notebook: Any, title: str, code: bool = True, **context: Any) -> None:
+    exporter = HTMLExporter(template_name="basic", exclude_input=not code)
+    exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
+    exporter.register_filter("markdown2html", markdown_to_html)
+    exporter.markdown2html = markdown_to_html  # type: ignore[method-assign,assignment]
+    notebook = tidied(notebook)
+    if not code:
+        notebook.cells = [c for c in notebook.cells if "template" not in c.metadata.get("tags", [])]
+    _render(path, "page.html", title=title, body=exporter.from_notebook_node(notebook)[0], **context)
+
+
+def markdown_to_html(source: str) -> str:
+    """Mathematics becomes MathML, which browsers draw by themselves."""
+    markdown = mistune.create_markdown(escape=False, plugins=["table", "math"])
+    assert markdown.renderer is not None
+    markdown.renderer.register("inline_math", lambda _, text: convert(text))
+    markdown.renderer.register("block_math", lambda _, text: convert(text, display="block"))
+    return str(markdown(source))
+
+
+def tidied(notebook: Any) -> Any:
+    """A copy without progress lines, timestamps or the paths of the machine that ran it."""
+    notebook = copy.deepcopy(notebook)
+    notebook.metadata.pop("papermill", None)
+    for cell in notebook.cells:
+        for key in ("papermill", "execution"):
+            cell.metadata.pop(key, None)
+        for output in cell.get("outputs", []):
+            if output.output_type == "stream":
+                output.text = without_progress(output.text)
+        if "outputs" in cell:
+            cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
+    return notebook
+
+
+def _page(name: str, notebook: Any) -> Page:
+    """A notebook opens with its title, then its question in bold."""
+    prose = [cell.source for cell in notebook.cells if cell.source.startswith("# ")]
+    title, question, *_ = [*(prose[0] if prose else name).split("\n\n"), ""]
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    errors = any(output.output_type == "error" for cell in code for output in cell.outputs)
+    failed = errors or any(cell.execution_count is None for cell in code)
+    return Page(name, title.lstrip("# "), question.strip("*"), failed)
+
+
+def _render(path: Path, template: str, **context: Any) -> None:
+    highlighting = HtmlFormatter(nobackground=True).get_style_defs(".highlight")
+    text = TEMPLATES.get_template(template).render(highlighting=highlighting, **context)
+    write_atomically(path, text.encode())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stablib.classifier import Classifier, batches, isolated, prepare
-from stablib.layers import Chain, relu_mlp, two_sided
+from stablib.layers import RELU, Dense, Reshape, relu_mlp, two_sided
 from stablib.lipschitz import METHODS as GLOBAL_METHODS
 from stablib.lipschitz import pair_constants
 from stablib.local import cost_per_point, local_radius
@@ -37,7 +37,9 @@ def certified_radius(model: nn.Module, x: Tensor, *, method: str = "auto") -> Te
         raise ValueError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
     classifier, inputs = prepare(model, x)
     radii = certificates(classifier, inputs, None if method == "auto" else [method])
-    return torch.stack(list(radii.values())).amax(0).to(x.device if isinstance(x, Tensor) else "cpu")
+    return (
+        torch.stack(list(radii.values())).amax(0).to(x.device if isinstance(x, Tensor) else "cpu")
+    )
 
 
 def certificates(
@@ -50,7 +52,8 @@ def certificates(
         affordable = dense and (x.is_cuda or cost_per_point(dense) <= LOCAL_BUDGET)
         methods = ["spectral", "tuned", "local"] if affordable else ["spectral", "tuned"]
     if "local" in methods and not dense:
-        other = next(layer for layer in chain.layers if not relu_mlp(Chain((chain.last, layer))))
+        others = (a for a in chain.layers if not isinstance(a, Dense | Reshape) and a != RELU)
+        other = next(others, RELU)  # or else it has a ReLU ahead of every dense layer
         raise UnsupportedModel(
             "the local certificate takes dense layers with ReLU between them, but the model has "
             f"{getattr(other, 'name', type(other).__name__)}; use method='auto'"

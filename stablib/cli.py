@@ -52,7 +52,9 @@ def _audit(options: dict[str, Any]) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("stablib", description="Measure the robustness of classifiers.")
+    parser = argparse.ArgumentParser(
+        "stablib", description="Measure the robustness of classifiers."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Any, summary: str) -> Any:
@@ -95,9 +97,14 @@ def _parser() -> argparse.ArgumentParser:
     audit("--resize", metavar="SIDE", help="resize and centre-crop the images of a folder")
     audit("--keys", nargs="+", metavar="KEY", help="the arrays of inputs and labels in the file")
     audit("--label-column", metavar="NAME", help="in a CSV; none if there are no labels")
-    audit("--ignore-columns", nargs="+", metavar="NAME", help="in a CSV: columns that are no features")
+    audit(
+        "--ignore-columns", nargs="+", metavar="NAME", help="in a CSV: columns that are no features"
+    )
     audit("--decimal", choices=[".", ","], help="in a CSV: the decimal mark")
-    audit("--classes", nargs="+", metavar="NAME", help="class names in the model's order, or a file")
+    audit("--no-labels", action="store_const", const=True, help="ignore the data's labels")
+    audit(
+        "--classes", nargs="+", metavar="NAME", help="class names in the model's order, or a file"
+    )
 
     for add in (run, audit):
         add("--device", help="auto, cpu, cuda or cuda:N (default: auto)")

@@ -147,11 +147,11 @@ class _Search:
         """Carry each point just across the boundary, and have the model itself confirm it."""
         best = torch.full_like(x, math.nan)
         gap, gradient = self.gradients.gap(points, labels, targets)
-        clearance = self._clearance(points, gradient)
+        clearance = self._clearance(points, gradient, labels)
         rows = torch.arange(len(x), device=x.device)
         for attempt in range(CROSSING_STEPS):
             # Aim past the boundary by a little, and by more after each miss.
-            beyond = (2 * clearance[rows] + 0.1 * gap.abs()) * 2**attempt
+            beyond = 1.5 * clearance[rows] * 3**attempt + 0.1 * gap.abs() * 2**attempt
             aim, normal = _normalised(gap + beyond, gradient)
             pull = pull_needed(points, points, aim, normal, self.box, aim)
             pull = torch.minimum(pull, 8 * aim.abs())
@@ -165,12 +165,13 @@ class _Search:
             gap, gradient = self.gradients.gap(points, labels[rows], targets[rows])
         return best
 
-    def _clearance(self, points: Tensor, normal: Tensor) -> Tensor:
+    def _clearance(self, points: Tensor, gradient: Tensor, labels: Tensor) -> Tensor:
         """A score gap that rounding cannot undo, whatever batch the point is later put in."""
         eps = torch.finfo(points.dtype).eps
-        size = self.gradients.scores(points).abs().amax(1)
-        sums = (normal * points).abs_().sum(1) + eps * normal.norm(dim=1) + self.classifier.has_head
-        return 2 * eps * (sums + size) + 4 * self.classifier.batch_noise * size
+        size = self.gradients.scores(points).gather(1, labels[:, None])[:, 0].abs()
+        sums = (gradient * points).abs_().sum(1) + 0.5 * self.classifier.has_head
+        least = max(eps**2, torch.finfo(self.classifier.dtype).tiny) * gradient.norm(dim=1)
+        return 4 * (eps * (sums + size) + self.classifier.batch_noise * size) + least
 
     def _is_across(self, points: Tensor, labels: Tensor, clearance: Tensor) -> Tensor:
         scores, predicted = self._ask_model(points)
@@ -206,7 +207,8 @@ class _Search:
 
     def _bisect(self, x: Tensor, labels: Tensor, far: Tensor) -> Tensor:
         targets = self._ask_model(far)[1]
-        near, clearance = x, self._clearance(far, self.gradients.gap(far, labels, targets)[1])
+        gradient = self.gradients.gap(far, labels, targets)[1]
+        near, clearance = x, self._clearance(far, gradient, labels)
         for _ in range(16):
             middle = self._rounded((near + far) / 2)
             across = self._is_across(middle, labels, clearance)[:, None]

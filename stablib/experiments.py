@@ -15,7 +15,7 @@ from filelock import Timeout
 from stablib.data import Data
 from stablib.files import read_json, read_tensors, write_json, write_tensors
 from stablib.models import count_parameters
-from stablib.progress import say, throttled
+from stablib.progress import say, throttled, working
 from stablib.specs import Run
 from stablib.store import Entry, Store
 from stablib.training import RECIPE_VERSION, start_training
@@ -165,12 +165,12 @@ def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
 def _measure(job: Job, device: torch.device) -> None:
     entry, measurement = job.entry, job.measurement
     assert measurement is not None
-    say(f"{job.run}: measuring {measurement.name}")
     identity = measurement.identity(entry, job.data)
     path = entry.measurement_file(measurement.name, identity)
     try:
         model, data = entry.model().to(device), job.data.to(device)
-        rows = measurement.function(model, data, **measurement.settings)
+        with working(f"{job.run}: measuring {measurement.name}"):
+            rows = measurement.function(model, data, **measurement.settings)
     except Exception as error:
         write_json(path, identity | {"error": f"{type(error).__name__}: {error}"})
         raise

@@ -163,7 +163,7 @@ def _fields(grid: Grid, *names: str) -> dict[str, Any]:
 THREE, FIVE = (0, 1, 2), (0, 1, 2, 3, 4)
 QUICK_VGG: dict[str, Any] = {
     **{"datasets": ("mnist5k",), "seeds": (0, 1), "depths": (11,), "width": 0.125},
-    **{"epochs": 16, "batch_size": 25, "lr": 0.05, "points": 200, "strong_points": 30},
+    **{"epochs": 20, "batch_size": 20, "lr": 0.01, "points": 200, "strong_points": 30},
     **{"epsilon": 0.1, "step_size": 0.05, "attack_steps": 3, "test_steps": 10},
 }
 CPU_VGG: dict[str, Any] = {
@@ -182,8 +182,8 @@ GRIDS: dict[str, dict[str, Grid]] = {
             **{"seeds": (0, 1), "datasets": ("mnist5k",), "widths": (32, 64, 128), "epochs": 40},
             **{"points": 200, "protocol_points": 50, "local_points": 25},
         ),
-        "05": VGGGrid(**QUICK_VGG, sizes=(100, 200, 400)),
-        "06": DecayGrid(**QUICK_VGG, sizes=(200,), decays=(3e-3, 1e-2)),
+        "05": VGGGrid(**QUICK_VGG, sizes=(60, 120, 240)),
+        "06": DecayGrid(**QUICK_VGG, sizes=(120,), decays=(1e-2, 0.3)),
     },
     "cpu": {
         "01": ToyGrid(),

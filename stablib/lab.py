@@ -45,6 +45,15 @@ class Lab:
             return torch.device("cuda")
         return choose_device(name)
 
+    @property
+    def settings_file(self) -> Path:
+        return self.out_dir / "settings" / f"{self.notebook}.json"
+
+    @property
+    def hardware(self) -> str:
+        """The machine that made the tables."""
+        return (read_json(self.settings_file) or {})["hardware"]
+
     def as_trained(self, run: Run) -> Run:
         """The run in the precision that it gets here: mixed on CUDA, unless told otherwise."""
         mixed = self.settings.mixed_precision
@@ -70,7 +79,7 @@ class Lab:
         """The table of `function(model, data, **settings)` over the runs, training where needed."""
 
         def make() -> pd.DataFrame:
-            jobs = self._complete(runs, Measurement(function, settings))
+            jobs = self.complete(runs, Measurement(function, settings))
             return pd.DataFrame([row for job in jobs for row in _rows(job)])
 
         table = self.table(name, make)
@@ -82,13 +91,14 @@ class Lab:
         """A row for each epoch of each run."""
 
         def make() -> pd.DataFrame:
-            jobs = self._complete(runs, None)
+            jobs = self.complete(runs)
             lines = [(job, job.entry.record().get("history", [])) for job in jobs]
             return pd.DataFrame([_labels(job) | line for job, history in lines for line in history])
 
         return self.table(name, make)
 
-    def _complete(self, runs: Sequence[Run], measurement: Measurement | None) -> list[Job]:
+    def complete(self, runs: Sequence[Run], measurement: Measurement | None = None) -> list[Job]:
+        """Train and measure whatever the store lacks."""
         store = open_store(self.settings.store_dir)
         jobs = [self.job(run, store, measurement) for run in runs]
         pending = [job for job in jobs if not job.is_settled()]  # loads the data, or fails early
@@ -99,7 +109,9 @@ class Lab:
         elif pending:
             run_locally(pending, worker_devices(self.device, self.settings.workers))
         if all(job.problem() for job in jobs):
-            raise RuntimeError(f"no run gave a result. The first, {jobs[0].run}: {jobs[0].problem()}")
+            raise RuntimeError(
+                f"no run gave a result. The first, {jobs[0].run}: {jobs[0].problem()}"
+            )
         return jobs
 
     def scale(self, table: pd.DataFrame) -> str:
@@ -115,14 +127,14 @@ def open_lab(notebook: str, namespace: Mapping[str, Any]) -> tuple[Lab, Any]:
         record = {"profile": lab.settings.profile, "grid": asdict(lab.grid)}
         hardware = "a Slurm cluster" if lab.settings.executor == "slurm" else machine(lab.device)
         record |= {"hardware": hardware, "torch": str(torch.__version__)}
-        write_json(lab.out_dir / "settings" / f"{notebook}.json", record)
+        write_json(lab.settings_file, record)
     return lab, lab.grid
 
 
 def checked_lab(notebook: str, values: Mapping[str, Any]) -> Lab:
     lab = Lab(notebook, *resolve(notebook, values))
     if lab.settings.redraw:  # the tables decide the profile and the grid
-        stored = read_json(lab.out_dir / "settings" / f"{notebook}.json")
+        stored = read_json(lab.settings_file)
         if stored is None:
             raise ValueError(f"{lab.out_dir} has no results of notebook {notebook} to redraw")
         kept = {"profile": stored["profile"], "out_dir": str(lab.out_dir), **stored["grid"]}
@@ -144,7 +156,9 @@ def describe_scale(table: pd.DataFrame) -> str:
     def listed(values: pd.Series, form: str = ",") -> str:
         return "/".join(format(value, form) for value in sorted(values.unique()))
 
-    parts = [f"{name}, n = {listed(rows['n'])}" for name, rows in table.groupby("dataset", sort=False)]
+    parts = [
+        f"{name}, n = {listed(rows['n'])}" for name, rows in table.groupby("dataset", sort=False)
+    ]
     if "training" in table:
         parts.append(f"VGG-{listed(table['depth'])} at {listed(table['width'], 'g')}× width")
     else:

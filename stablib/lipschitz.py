@@ -33,10 +33,13 @@ def lipschitz_bound(
     shape = (input_shape,) if isinstance(input_shape, int) else tuple(input_shape)
     generator = torch.Generator("cpu").manual_seed(0)
     classifier, x = prepare(model, torch.rand(3, *shape, generator=generator, device="cpu"))
-    chain = classifier.chain(x)
+    return chain_bound(classifier.chain(x), method)
+
+
+def chain_bound(chain: Chain, method: str) -> float:
     bound = min(float(torch.linalg.eigvalsh(gram)[-1].sqrt()) for gram in grams(chain, method))
     # Softmax and the sigmoid only shrink differences; log-softmax can stretch them.
-    return bound * (math.sqrt(classifier.classes) if chain.head == "log_softmax" else 1)
+    return bound * (math.sqrt(len(chain.last.bias)) if chain.head == "log_softmax" else 1)
 
 
 def pair_constants(chain: Chain, method: str) -> Tensor:
@@ -57,7 +60,9 @@ def grams(chain: Chain, method: str) -> list[Tensor]:
     while layers and method != "spectral":
         layer = layers[-1]
         if isinstance(layer, Dense):
-            weights = [layer.weight, *weights] if activated else [weights[0] @ layer.weight, *weights[1:]]
+            weights = (
+                [layer.weight, *weights] if activated else [weights[0] @ layer.weight, *weights[1:]]
+            )
             activated = False
         elif isinstance(layer, Activation) and layer.slopes.lowest >= 0:
             weights[0], activated = weights[0] * layer.slopes.highest, True

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stablib.attacks import pgd, robust_error
 from stablib.bounds import arc
 from stablib.certificates import certificates
-from stablib.classifier import batches, margins, prepare
+from stablib.classifier import batches, isolated, margins, prepare
 from stablib.data import Data, Split
 from stablib.distance import boundary_distance
 from stablib.experiments import Rows
@@ -28,6 +28,7 @@ def accuracies(model: nn.Module, data: Data) -> Rows:
     return [{f"{name}_accuracy": accuracy(model, split) for name, split in data.splits.items()}]
 
 
+@isolated
 def stability(model: nn.Module, data: Data, points: int | None, local_points: int) -> Rows:
     """Per split, the mean of each bound on the distance to the boundary, in all of space.
 
@@ -113,7 +114,11 @@ def boundary_images(model: nn.Module, data: Data, count: int) -> Rows:
     return [
         {
             **{"predicted": labels[0][i], "becomes": labels[1][i], "channels": x.shape[1]},
-            **{"distance": float(result.distance[i]), "image": _hex(x[i]), "point": _hex(points[i])},
+            **{
+                "distance": float(result.distance[i]),
+                "image": _hex(x[i]),
+                "point": _hex(points[i]),
+            },
         }
         for i in range(len(x))
         if result.found[i]

@@ -57,6 +57,18 @@ class ModelNorms:
             reach = log_sum(reach + log(operator_norm(layer, q)), log(_offset(layer, q)))
         return reach
 
+    def theorem_5(self, *, n: int, epsilon: float, p: float) -> Bound:
+        """The sound form of Theorem 5, for any loss that is 1-Lipschitz in the scores."""
+        reach = self.log_reach(epsilon, p)
+        bound = arc.chaining_bound("Theorem 5, sound form", reach, self.parameters, self.depth, n)
+        return replace(bound, unmet=self._unmet)
+
+    @property
+    def _unmet(self) -> tuple[str, ...]:
+        zero = self.chain.last.bias.new_zeros(())
+        activations = (layer for layer in self.chain.layers if isinstance(layer, Activation))
+        return unmet({"activations that fix 0": all(layer(zero) == 0 for layer in activations)})
+
     def bounds(self, *, n: int, gamma: float, epsilon: float, p: float) -> list[Bound]:
         """Every bound on the complexity of the ramp loss at margin gamma.
 
@@ -73,13 +85,10 @@ class ModelNorms:
             sound.append(arc.one_scale_bound(in_l2, *size, math.sqrt(2) / gamma))
         else:
             sound.append(replace(sound[0], name="One-scale bound"))
-        acts = [layer for layer in self.chain.layers if isinstance(layer, Activation)]
-        zero = self.chain.last.bias.new_zeros(())
-        fixed = unmet({"activations that fix 0": all(a(zero) == 0 for a in acts)})
         plain = unmet({"an MLP without biases": self._is_plain_mlp})
         printed = [arc.for_ramp_loss(b, gamma) for b in self._printed_bounds(n, epsilon, p)]
-        return [replace(b, unmet=b.unmet + fixed) for b in sound] + [
-            replace(b, unmet=b.unmet + fixed + plain) for b in printed
+        return [replace(b, unmet=b.unmet + self._unmet) for b in sound] + [
+            replace(b, unmet=b.unmet + self._unmet + plain) for b in printed
         ]
 
     @property
@@ -89,7 +98,9 @@ class ModelNorms:
 
     def _printed_bounds(self, n: int, epsilon: float, p: float) -> list[Bound]:
         widths = [self.d, *(len(w) for w in self.matrices)]
-        frobenius, rows = (arc.NetworkClass(widths, self.norms(k), k) for k in ("frobenius", "1,inf"))
+        frobenius, rows = (
+            arc.NetworkClass(widths, self.norms(k), k) for k in ("frobenius", "1,inf")
+        )
         size = sum(w.numel() for w in self.matrices), len(self.matrices), n
         b_p, b_2, b_inf = (self.input_norms[order] for order in (p, 2, math.inf))
         spectral = [spectral_norm(w) for w in self.matrices]

@@ -48,7 +48,10 @@ def _convolution_norm(layer: Conv) -> float:
     # Each input value is seen by at most height * width patches.
     by_patches = math.sqrt(height * width) * spectral_norm(kernel.flatten(2))
     grid = layer.out_shape[1] + height - 1, layer.out_shape[2] + width - 1
-    if math.prod(grid) * layer.groups * outputs * inputs * max(min(outputs, inputs), 8) > FFT_BUDGET:
+    if (
+        math.prod(grid) * layer.groups * outputs * inputs * max(min(outputs, inputs), 8)
+        > FFT_BUDGET
+    ):
         return by_patches
     rows = torch.fft.rfft(kernel, grid[1], dim=4).unbind(4)  # a row of frequencies at a time
     spectra = (torch.fft.fft(row, grid[0], dim=3).movedim(3, 0) for row in rows)

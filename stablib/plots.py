@@ -13,7 +13,7 @@ import seaborn as sns
 from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
 # The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
@@ -23,11 +23,14 @@ COLOURS = {
     **{"standard": BLUE, "adversarial": RED, "train": PURPLE, "test": GREEN},
     **{"upper bound": "0.2", "measured": RED, "lower bound": BLUE},
 }
+VARIABLES = {"d", "curve", "bound", "split", "training", "model"}
 
 
 def use_theme() -> None:
     sns.set_theme(style="whitegrid", palette="colorblind", font="DejaVu Sans", font_scale=0.9)
-    plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92"})
+    plt.rcParams.update(
+        {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92"}
+    )
     plt.rcParams.update({"legend.frameon": False, "figure.max_open_warning": 0})
 
 
@@ -58,7 +61,9 @@ def lines(
     options = {"marker": "o", "errorbar": "sd", **options}
     sns.lineplot(table, x=x, y=y, hue=hue, ax=axes, **options)
     axes.set(**{f"{axis}scale": "log" for axis in log})
-    if (ticks := sorted(table[x].unique())) and len(ticks) <= 7:
+    if x == "epoch":
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    elif (ticks := sorted(table[x].unique())) and len(ticks) <= 7:
         axes.set_xticks(ticks, [f"{tick:,.4g}" if tick < 1e3 else f"{tick:,.0f}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
 
@@ -70,6 +75,9 @@ def show(figure: Figure, title: str, note: str) -> None:
     figure.suptitle(title, fontweight="bold", x=0.01, ha="left", parse_math=False)
     caption = textwrap.fill(note, int(width * 16))
     figure.supxlabel(caption, fontsize=8, color="0.35", x=0.01, ha="left", parse_math=False)
+    figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.06)
+    if any(axes.get_aspect() != "auto" for axes in figure.axes):
+        figure.draw_without_rendering()  # axes of fixed shape settle only on a second pass
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
     plt.close(figure)
@@ -85,10 +93,13 @@ def _share_legend(figure: Figure) -> None:
             heading = legend.get_title().get_text()
             for handle, text in zip(legend.legend_handles, legend.get_texts(), strict=True):
                 label = text.get_text()
-                entries.setdefault(f"{heading} {label}" if label[:1].isdigit() else label, handle)
+                if label in VARIABLES:  # seaborn names each variable, when it shows several
+                    heading = label
+                else:
+                    entries.setdefault(f"{heading} {label}" if label.isdigit() else label, handle)
             legend.remove()
     if entries:
-        labels = [label.strip().replace("$", r"\$") for label in entries]
+        labels = [label.strip() for label in entries]
         figure.legend(entries.values(), labels, loc="outside right center")
 
 
@@ -100,10 +111,16 @@ def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
     display({"text/html": markup, "text/plain": text}, raw=True)
 
 
-def state(sentence: str) -> None:
+def state(sentence: str, warning: bool = False) -> None:
     """Display a sentence that was computed from this run's numbers. It stays plain text."""
-    markup = f'<blockquote class="finding">{html.escape(sentence)}</blockquote>'
+    kind = "warning" if warning else "finding"
+    markup = f'<blockquote class="{kind}">{html.escape(sentence)}</blockquote>'
     display({"text/html": markup, "text/plain": sentence}, raw=True)
+
+
+def itemise(sentences: Sequence[str]) -> None:
+    markup = "".join(f"<li>{html.escape(sentence)}</li>" for sentence in sentences)
+    display({"text/html": f"<ul>{markup}</ul>", "text/plain": "\n".join(sentences)}, raw=True)
 
 
 def over_seeds(
@@ -119,6 +136,21 @@ def over_seeds(
     return grouped.rename(columns=columns).reset_index()
 
 
+def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "accuracy") -> None:
+    """The table of `Stability.accuracy_curves`, with the unknown truth shaded between its curves."""
+    radius, certified, attacked = (
+        curves["radius"],
+        100 * curves["certified"],
+        100 * curves["attacked"],
+    )
+    axes.fill_between(radius, certified, attacked, color="0.9")
+    axes.plot(radius, attacked, color=RED, label="attacked")
+    axes.plot(radius, certified, color=BLUE, label="certified")
+    axes.set(xlabel="$\\ell_2$ radius", ylabel=f"{ylabel} (%)", ylim=(-2, 102))
+    axes.set_title(title, parse_math=False)
+    axes.legend()
+
+
 def boundary_pairs(images: Any, points: Any, labels: Sequence[tuple[str, str]]) -> Figure:
     """Images in [0, 1], channels first, above their boundary points and the amplified changes."""
     figure, axes = panels(max(len(images), 2), rows=3, height=1.4)
@@ -131,7 +163,9 @@ def boundary_pairs(images: Any, points: Any, labels: Sequence[tuple[str, str]]) 
         for ax, picture, title in zip(grid[:, column], pictures, (*titles, ""), strict=True):
             ax.imshow(np.moveaxis(picture, 0, -1).clip(0, 1), cmap="gray", vmin=0, vmax=1)
             ax.set_title(title, fontsize=8, parse_math=False)
-    for ax, name in zip(grid[:, 0], ("sample", "boundary\npoint", "change\n(amplified)"), strict=True):
+    for ax, name in zip(
+        grid[:, 0], ("sample", "boundary\npoint", "change\n(amplified)"), strict=True
+    ):
         ax.set_ylabel(name)
     return figure
 

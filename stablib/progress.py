@@ -1,9 +1,10 @@
 """Progress lines that reach both the notebook and the terminal."""
 
 import os
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 PREFIX = "[stablib] "  # marks the lines that reports and output checks leave out
 
@@ -26,6 +27,23 @@ def throttled(seconds: float = 10.0) -> Callable[[str], None]:
             last = time.monotonic()
 
     return report
+
+
+@contextmanager
+def working(task: str, seconds: float = 15.0) -> Iterator[None]:
+    """Announce a task that has no steps to count, and keep saying that it is still going."""
+    started, over = time.monotonic(), threading.Event()
+
+    def remind() -> None:
+        while not over.wait(seconds):
+            say(f"{task} ({time.monotonic() - started:.0f} s so far)")
+
+    say(task)
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
 
 def without_progress(text: str) -> str:

@@ -67,7 +67,9 @@ class _FourByFour(Conv):
 
     @classmethod
     def of(cls, conv: Conv) -> Conv:
-        transforms = map(conv.weight.new_tensor, (DATA_TRANSFORM, KERNEL_TRANSFORM, OUTPUT_TRANSFORM))
+        transforms = map(
+            conv.weight.new_tensor, (DATA_TRANSFORM, KERNEL_TRANSFORM, OUTPUT_TRANSFORM)
+        )
         before, kernel, after = (torch.kron(t, t) for t in transforms)
         outputs, inputs = conv.weight.shape[:2]
         weight = (kernel / 24**2 @ conv.weight.reshape(-1, 9).T).view(36, outputs, inputs)

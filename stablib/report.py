@@ -17,6 +17,12 @@ from stablib.files import read_json, write_atomically
 from stablib.progress import without_progress
 
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("stablib"), autoescape=True)
+# nbconvert's plain cells, with the long list of parameters folded away.
+CELLS = """{% extends "base.html.j2" %}
+{% block codecell %}{% if "parameters" in cell.metadata.tags or "injected-parameters" in cell.metadata.tags %}
+<details><summary>{{ "Default parameters (None leaves the profile's value)"
+    if "parameters" in cell.metadata.tags else "Parameters of this run" }}</summary>
+{{ super() }}</details>{% else %}{{ super() }}{% endif %}{% endblock %}"""
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,9 @@ def write_report(folder: Path) -> Path:
         context = {"pages": pages, "current": page, "following": following}
         write_page(folder / f"{page.name}.html", notebook, page.title, **context)
     claims = claims_table(folder / "tables")
-    write_atomically(folder / "claims.csv", claims.to_csv(index=False, float_format="%.6g").encode())
+    write_atomically(
+        folder / "claims.csv", claims.to_csv(index=False, float_format="%.6g").encode()
+    )
     records = [r for path in sorted(folder.glob("settings/*.json")) if (r := read_json(path))]
     _render(
         folder / "index.html",
@@ -59,14 +67,16 @@ def write_report(folder: Path) -> Path:
 
 
 def write_page(path: Path, notebook: Any, title: str, code: bool = True, **context: Any) -> None:
-    exporter = HTMLExporter(template_name="basic", exclude_input=not code)
+    exporter = HTMLExporter(template_name="basic", raw_template=CELLS, exclude_input=not code)
     exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
     exporter.register_filter("markdown2html", markdown_to_html)
     exporter.markdown2html = markdown_to_html  # type: ignore[method-assign,assignment]
     notebook = tidied(notebook)
     if not code:
         notebook.cells = [c for c in notebook.cells if "template" not in c.metadata.get("tags", [])]
-    _render(path, "page.html", title=title, body=exporter.from_notebook_node(notebook)[0], **context)
+    _render(
+        path, "page.html", title=title, body=exporter.from_notebook_node(notebook)[0], **context
+    )
 
 
 def markdown_to_html(source: str) -> str:

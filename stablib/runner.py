@@ -33,7 +33,9 @@ class NotebookFailed(RuntimeError):
 def notebook_path(step: str) -> Path:
     """A wheel carries the notebooks inside the package; a checkout has them beside it."""
     package = Path(__file__).parent
-    folder = package / "notebooks" if (package / "notebooks").exists() else package.parent / "notebooks"
+    folder = (
+        package / "notebooks" if (package / "notebooks").exists() else package.parent / "notebooks"
+    )
     return next(folder.glob(f"{step}*.ipynb"))
 
 

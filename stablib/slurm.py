@@ -33,7 +33,9 @@ def run_on_slurm(jobs: Sequence[Job], device: str, options: dict[str, Any]) -> N
             "executor 'slurm' needs srun and sbatch on the PATH. Start the run on the cluster's "
             "login node, or use executor 'local'."
         ) from error
-    gpu = {} if device == "cpu" or {"gres", "gpus_per_task"} & set(options) else {"gpus_per_node": 1}
+    gpu = (
+        {} if device == "cpu" or {"gres", "gpus_per_task"} & set(options) else {"gpus_per_node": 1}
+    )
     executor.update_parameters(**(DEFAULTS | gpu | options))
     tasks = executor.map_array(_Task(), jobs, [device] * len(jobs))
     array = tasks[0].job_id.split("_")[0]

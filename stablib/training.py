@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from stablib.attacks import Threat, ascend
 from stablib.classifier import batches
 from stablib.data import Data, Split, crop_and_flip
-from stablib.rearranged import tuned_for_gradients
 from stablib.optim import adam_and_muon, sam_backward
+from stablib.rearranged import tuned_for_gradients
 from stablib.specs import MLPRun, Run, VGGRun
 from stablib.tracing import read_chain
 
@@ -98,7 +98,10 @@ class Trainer:
 
     def _attacked(self, run: VGGRun, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """PGD against the model in evaluation mode, where BatchNorm folds away."""
-        chain, steps = read_chain(self.model.eval(), x[:2], x.dtype), (run.step_size, run.attack_steps)
+        chain, steps = (
+            read_chain(self.model.eval(), x[:2], x.dtype),
+            (run.step_size, run.attack_steps),
+        )
         with self._precision():
             chain = tuned_for_gradients(chain)
             return ascend(chain, x, y, Threat(run.epsilon), *steps, generator, self.compiled)

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from stablib.bounds.result import (
     Bound,
     log,
@@ -69,6 +72,15 @@ def kappa(d: int, p: float, r: float = 2) -> float:
     if not p >= 1:
         raise ValueError(f"p must be at least 1 (math.inf for l-infinity), not {p}")
     return max(1.0, d ** (1 - 1 / r - 1 / p))
+
+
+def intermediate_example(first: ArrayLike, second: ArrayLike) -> int:
+    """Lemma 1, for two losses listed over the same attack points.
+
+    Returns the point where the loss with the larger maximum attains it. There the losses differ
+    by at least as much as their maxima do.
+    """
+    return int(np.argmax(max(np.asarray(first), np.asarray(second), key=np.max)))
 
 
 def lemma_6(radius: float, precision: float, dimension: int) -> float:

@@ -183,6 +183,18 @@ def parameters_needed(
     return Bound("Parameters needed", log(p), shape_only=K is None, unmet=failing)
 
 
+def balanced_ceiling(*, d: int, c: float, minority: float) -> Bound:
+    """A ceiling on S(f), on a convex domain, if each label has probability at least `minority`.
+
+    It is not in the paper. The signed distance is 1-Lipschitz, so Eq. 5 keeps its standard
+    deviation below 2√(c/d), and its mean within √(2c ln(2/minority)/d) of the 0 that it crosses.
+    """
+    positive(d=d, c=c)
+    probability(minority=minority)
+    spreads = 2 + math.sqrt(2 * math.log(2 / minority))
+    return Bound("Ceiling for balanced classifiers", log(math.sqrt(c / d) * spreads))
+
+
 def _shared_terms(n: int, d: int, c: float, log_size: float, stability: float) -> dict[str, float]:
     positive(n=n, d=d, c=c, stability=stability)
     not_negative(log_size=log_size)

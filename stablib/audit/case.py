@@ -1,0 +1,98 @@
+"""Everything that an audit reads, checked against each other before any measuring starts."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stablib.audit.models import Normalised, Subject, load_subjects
+from stablib.audit.options import Options
+from stablib.audit.samples import Samples, load_samples
+from stablib.classifier import Box, prepare
+from stablib.lab import checked_lab
+from stablib.store import chosen_folder
+from stablib.sweep import choose_device
+
+
+@dataclass(frozen=True)
+class Case:
+    options: Options
+    subjects: list[Subject]
+    test: Samples
+    train: Samples | None
+    box: Box
+    notes: list[str]
+
+    @property
+    def out_dir(self) -> Path:
+        return chosen_folder(self.options.out_dir, "STABLIB_OUT", "reports/audit")
+
+    @property
+    def scale(self) -> str:
+        """The caption of every figure."""
+        return f"{Path(self.options.data or '').name}: {len(self.test.x)} of {self.test.total} samples; seed 0."
+
+
+def open_case(options: Options) -> Case:
+    if options.model is None and options.data is None:
+        options = _demonstration(options)
+    if options.model is None or options.data is None:
+        raise ValueError("an audit needs both a model and data; leave out both for a demonstration")
+    device, subjects = choose_device(options.device), load_subjects(options)
+    notes = [note for subject in subjects for note in subject.notes]
+    model, shape = subjects[0].model, subjects[0].shape
+    test, train = load_samples(options.data, "test", model, shape, options, notes), None
+    if options.train_data is not None:
+        train = load_samples(options.train_data, "train", model, shape, options, notes)
+        if train.y is None or test.y is None or train.x.shape[1:] != test.x.shape[1:]:
+            raise ValueError("the gaps need labels and one shape in both --data and --train-data")
+        if train.class_names != test.class_names:
+            raise ValueError(
+                "--data and --train-data name different classes; list them with --classes"
+            )
+    parts = [test, train] if train else [test]
+    box = _box(options, parts, notes)
+    if options.mean or options.std:
+        mean, std = _per_value(options.mean or (0,), test), _per_value(options.std or (1,), test)
+        subjects = [replace(s, model=Normalised(s.model, mean, std)) for s in subjects]
+        notes.append(
+            f"The model sees (x − {list(options.mean)}) / {list(options.std)}. Distances are in the "
+            "units of x, before that step."
+        )
+    for subject in subjects:
+        for part in parts:
+            prepare(subject.model.to(device), part.x, box)
+    return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)))
+
+
+def _demonstration(options: Options) -> Options:
+    """The first network of notebook 3's quick profile, trained now if need be."""
+    lab = checked_lab("03", {"store_dir": options.store_dir, "device": options.device})
+    (job,) = lab.complete(lab.grid.runs()[:1])
+    example = {"model": f"run:{job.entry.key}", "data": "mnist5k", "train_data": "mnist5k"}
+    return replace(options, limit=min(options.limit, 300), **example)  # type: ignore[arg-type]
+
+
+def _box(options: Options, parts: list[Samples], notes: list[str]) -> Box:
+    pixels = all(part.picture and part.x.min() >= 0 and part.x.max() <= 1 for part in parts)
+    box = (0.0, 1.0) if pixels and options.box is None else options.box
+    if box is None or len(box) != 2:
+        notes.append("Attacks may move the values without limit; --box sets limits.")
+        return None
+    notes.append(f"Attacks keep every value within [{box[0]:g}, {box[1]:g}]; --box sets this.")
+    return box
+
+
+def _per_value(values: tuple[float, ...], samples: Samples) -> Tensor:
+    """One value for all, for each channel or for each feature, spread over a sample's shape."""
+    shape, given = samples.x.shape[1:], torch.tensor(values, dtype=torch.float32)
+    channels = (samples.picture or shape)[0]
+    if len(given) in (1, channels, math.prod(shape)):
+        return given.repeat_interleave(math.prod(shape) // len(given)).view(shape)
+    if len(given) == shape[-1] and samples.picture is None:
+        return given
+    raise ValueError(
+        f"--mean and --std take 1 value or {channels} (one a channel or feature), not {len(given)}"
+    )

@@ -1,0 +1,199 @@
+"""The measurements of an audit, and the tables that the notebook shows."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from stablib.attacks import pgd, robust_error
+from stablib.audit.case import Case
+from stablib.audit.models import Subject
+from stablib.audit.samples import Samples
+from stablib.bounds.result import Bound
+from stablib.classifier import checked_labels, isolated, margins, prepare
+from stablib.files import write_atomically
+from stablib.lipschitz import METHODS, chain_bound
+from stablib.measurements import percentile
+from stablib.norms import model_norms
+from stablib.progress import working
+from stablib.stability import Stability, measure_stability, standard_error
+from stablib.tracing import UnsupportedModel
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`numbers` is keyed by the wording of the report. `missing` says what is absent, and why."""
+
+    name: str
+    stability: Stability
+    numbers: dict[str, dict[str, float]]
+    bounds: list[Bound]
+    missing: list[str]
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.stability.samples.get("correct", math.nan)))
+
+
+@isolated
+def examine(case: Case, subject: Subject) -> Findings:
+    test, missing = case.test, []
+    with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
+        found = measure_stability(
+            subject.model, test.x, test.y, box=case.box, effort=case.options.effort
+        )
+    with working(f"{subject.name}: attacks of radius {case.options.epsilon:.4g}"):
+        numbers = {"errors": _errors(case, subject, found)}
+        gamma = _attacked_margin(case, subject, case.train or test)
+    scores = found.samples["margin"]
+    numbers["margins"] = {
+        f"score gap, percentile {k}": np.percentile(scores, k) for k in (1, 5, 50)
+    }
+    numbers["margins"]["γ: true class's lead under attack, percentile 5"] = gamma
+    numbers["norms"], bounds = {}, list[Bound]()
+    try:
+        with working(f"{subject.name}: Lipschitz bounds and norms"):
+            numbers["norms"], bounds = _norms_and_bounds(case, subject, gamma)
+    except UnsupportedModel as refusal:
+        missing.append(
+            f"Certificates, Lipschitz bounds, norm products and the ARC bound: {refusal}."
+        )
+    if bounds and not gamma > 0:
+        missing.append(
+            "The ARC bounds for the ramp loss: the margin γ under attack is not positive."
+        )
+    if bounds and "local" not in found.methods:
+        missing.append(
+            "The local certificate: it needs a ReLU MLP of moderate size. The global ones are far looser."
+        )
+    if found.not_found:
+        missing.append(
+            f"A finite upper bound on S(f): no boundary point was found for {found.not_found} samples."
+        )
+    if test.y is None:
+        missing.append("Accuracy: the data has no labels.")
+    if case.train is None:
+        missing.append("The clean and robust gaps: no training data was given (--train-data).")
+    return Findings(subject.name, found, numbers, bounds, missing)
+
+
+def _errors(case: Case, subject: Subject, found: Stability) -> dict[str, float]:
+    threat: dict[str, Any] = {
+        "epsilon": case.options.epsilon,
+        "norm": case.options.norm,
+        "box": case.box,
+    }
+    if case.test.y is None:
+        predicted = torch.tensor(found.samples["predicted"].to_numpy())
+        return {
+            "predictions changed by attack": 100
+            * robust_error(subject.model, case.test.x, predicted, **threat)
+        }
+    errors = {}
+    for split, part in (("test", case.test), ("training", case.train)):
+        if part is not None and part.y is not None:
+            classifier, x = prepare(subject.model, part.x)
+            wrong = classifier.labels(x).cpu() != part.y
+            errors[f"clean {split} error"] = 100 * float(wrong.double().mean())
+            errors[f"robust {split} error"] = 100 * robust_error(subject.model, x, part.y, **threat)
+    for kind in ("clean", "robust") if case.train else ():
+        errors[f"{kind} gap"] = errors[f"{kind} test error"] - errors[f"{kind} training error"]
+    return errors
+
+
+def _attacked_margin(case: Case, subject: Subject, part: Samples) -> float:
+    classifier, x = prepare(subject.model, part.x)
+    y = classifier.labels(x) if part.y is None else checked_labels(part.y, x, classifier.classes)
+    epsilon, norm = case.options.epsilon, case.options.norm
+    attacked = pgd(
+        subject.model,
+        x,
+        y,
+        epsilon=epsilon,
+        step_size=epsilon / 4,
+        steps=20,
+        norm=norm,
+        box=case.box,
+    )
+    return percentile(margins(classifier.scores_and_labels(attacked)[0], y), 5)
+
+
+def _norms_and_bounds(
+    case: Case, subject: Subject, gamma: float
+) -> tuple[dict[str, float], list[Bound]]:
+    part, p = case.train or case.test, 2 if case.options.norm == "l2" else math.inf
+    norms = model_norms(subject.model, part.x)
+    logs = {f"Lipschitz bound, {m}": np.log(chain_bound(norms.chain, m) or 1e-300) for m in METHODS}
+    logs |= {f"norm product, {k}": norms.log_product(k) for k in ("frobenius", "1,inf")}
+    setting: dict[str, Any] = {"n": part.total, "epsilon": case.options.epsilon, "p": p}
+    bounds = [
+        norms.theorem_5(**setting),
+        *(norms.bounds(gamma=gamma, **setting)[:5] if gamma > 0 else []),
+    ]
+    return {name: value / math.log(10) for name, value in logs.items()}, bounds
+
+
+def side_by_side(
+    findings: Sequence[Findings], column: Callable[[Findings], dict[str, Any]]
+) -> pd.DataFrame:
+    """A row for each quantity and a column for each model."""
+    return pd.DataFrame({f.name: column(f) for f in findings}).rename_axis("quantity").reset_index()
+
+
+def per_class(case: Case, findings: Findings) -> pd.DataFrame:
+    """The bracket for each true class, or each predicted one, the least stable first."""
+    samples = findings.stability.samples
+    rows = [
+        {"class": case.test.class_names[index], "samples": len(part)}
+        | ({"accuracy": part["correct"].mean()} if "correct" in part else {})
+        | {"lower": part["lower"].mean(), "± lower": standard_error(part["lower"])}
+        | {"upper": part["upper"].mean(), "± upper": standard_error(part["upper"])}
+        for index, part in samples.groupby("label" if "label" in samples else "predicted")
+    ]
+    return pd.DataFrame(rows).sort_values("upper", kind="stable")
+
+
+def chance_warning(case: Case, findings: Findings) -> str | None:
+    """Chance is the larger of a blind guess and always naming the commonest label."""
+    if case.test.y is None:
+        return None
+    shares, classes = case.test.y.bincount() / len(case.test.y), len(case.test.class_names)
+    predicted = findings.stability.samples["predicted"].value_counts(normalize=True)
+    by_luck = sum(float(share) * predicted.get(k, 0) for k, share in enumerate(shares))
+    chance = max(1 / classes, by_luck)
+    if findings.accuracy > chance + 0.15 * (1 - chance) or findings.accuracy == 1:
+        return None
+    return (
+        f"Warning: the accuracy of {findings.name} is {findings.accuracy:.1%}, near chance "
+        f"({chance:.1%}). The data may be scaled or ordered differently than in training: check "
+        "--scale, --mean, --std, --layout and --classes, and that the weights are the trained ones."
+    )
+
+
+def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
+    table, names = findings.stability.samples.copy(), dict(enumerate(case.test.class_names))
+    for column in ("predicted", "boundary_class", "label"):
+        if column in table:
+            table[f"{column}_name"] = table[column].map(names).fillna("")
+    table.insert(0, "sample", case.test.rows)
+    if case.test.files:
+        table.insert(1, "file", case.test.files)
+    return table.assign(model=findings.name)
+
+
+def write_samples(case: Case, findings: Sequence[Findings]) -> None:
+    table = pd.concat(sample_table(case, each) for each in findings)
+    for column in table.select_dtypes(exclude=["number", "bool"]):
+        # A spreadsheet would run such a name as a formula; the apostrophe keeps it text.
+        table[column] = [
+            "'" + v if v.lstrip(" ").startswith(FORMULA_STARTS) else v for v in table[column]
+        ]
+    write_atomically(
+        case.out_dir / "samples.csv", table.to_csv(index=False).encode(errors="replace")
+    )

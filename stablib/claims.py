@@ -172,13 +172,13 @@ def _paper_b(table: pd.DataFrame) -> Iterator[Claim]:
         "Ẽ(f_adv) − E(f_adv), in points", adversarial,
         lambda seed: 100 * (seed["robust_gap"] - seed["clean_gap"]).mean(),
     )  # fmt: skip
-    for part, kind, value in (
-        (rows.query("training == 'standard'"), "clean", "13 to 16"),
-        (adversarial, "robust", "3 to 4"),
+    for part, model, kind, value in (
+        (rows.query("training == 'standard'"), "f_std", "clean", "13 to 16"),
+        (adversarial, "f_adv", "robust", "3 to 4"),
     ):
         if part["n"].nunique() > 1:
             yield _claim(
-                "B", f"The {kind} test accuracy of {part['training'].iloc[0]} training rises with n",
+                "B", f"{kind.title()} test accuracy of {model} rises with n",
                 f"{value} (Table 3, CIFAR-100)", "points per doubling of n", part,
                 _trend(lambda t: np.log2(t["n"]), f"{kind}_test_error", -100),
             )  # fmt: skip
@@ -199,20 +199,19 @@ def _weight_decay(table: pd.DataFrame) -> Iterator[Claim]:
     rows = within.query("training == 'adversarial'")
     sweep = rows[rows["n"] == rows["n"].max()]
     for text, value, effect, column, factor in (
-        ("lowers the norm product", "Figures 8 and 9", "fall in log10 ∏‖W‖_F", "log10_frobenius", -1),
+        ("lowers the norm product", "Figure 9", "fall in log10 ∏‖W‖", "log10_frobenius", -1),
         ("narrows the robust gap", "Figures 8 and 9", "fall in points", "robust_gap", -100),
-        ("raises the robust training error", "Figure 9", "rise in points", "robust_train_error", 100),
-    ):  # fmt: skip
+        ("raises the training error", "Figure 9", "rise in points", "robust_train_error", 100),
+    ):
+        trend = _trend(lambda t: 100 * t["weight_decay"], column, factor)
         if len(sweep):
-            yield _claim(
-                "B", f"Weight decay {text}", value, f"{effect} per 0.01 of decay", sweep,
-                _trend(lambda t: 100 * t["weight_decay"], column, factor),
-            )  # fmt: skip
+            yield _claim("B", f"Weight decay {text}", value, f"{effect} per 0.01", sweep, trend)
     strongest = within[np.isclose(within["weight_decay"], PAPER_DECAY_LIMIT)]
     if strongest["training"].nunique() == 2:
         yield _claim(
             "B", "At decay 0.01 training fails, so the robust margin is negative", "§6.1",
-            "−γ_adv", strongest, lambda seed: -seed.query("training == 'adversarial'")["gamma"].mean(),
+            "−γ_adv", strongest.query("training == 'adversarial'"),
+            lambda seed: -seed["gamma"].mean(),
         )  # fmt: skip
         yield _claim(
             "B", "At decay 0.01 adversarial training still has the larger norms", "§6.1",

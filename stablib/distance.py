@@ -1,7 +1,7 @@
 """An upper bound on the distance to the decision boundary, witnessed by a point beyond it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -30,16 +30,19 @@ class Effort:
     stages: tuple[tuple[int, float, int], ...]
     shortlist: int  # with more classes than this, the rest are ruled out by a cheap estimate
     restarts: int = 0
+    retries: tuple[float, ...] = (1, 4)  # the spread of each further start, for unsettled rows
 
 
 GROWTH = 2.0
+STEADY = 0.8
+PATIENT = Effort(((5, math.inf, 5), (2, 0.2, 10), (1, 0, 20)), shortlist=16)
 CROSSING_STEPS = 12
 EFFORTS = {
-    "low": Effort(((1, 0, 5),), shortlist=12),
+    "low": Effort(((1, 0, 5),), shortlist=12, retries=()),
     "default": Effort(((4, 0.5, 2), (2, 0.1, 3), (1, 0, 7)), shortlist=16),
     "high": Effort(((9, math.inf, 4), (3, 0.15, 10), (1, 0, 20)), shortlist=64, restarts=20),
 }
-# Other models bend more between a sample and the boundary than an MLP does.
+# Other models bend more between a sample and the boundary than a shallow MLP does.
 GENERAL_DEFAULT = Effort(((6, 1.0, 4), (3, 0.2, 8), (1, 0, 20)), shortlist=16)
 
 
@@ -61,7 +64,9 @@ def boundary_distance(
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
     classifier, inputs = prepare(model, x, box)
     gradients = gradients_for(classifier, inputs)
-    plan = GENERAL_DEFAULT if effort == "default" and not gradients.is_mlp else EFFORTS[effort]
+    plan = (
+        GENERAL_DEFAULT if effort == "default" and not gradients.is_shallow_mlp else EFFORTS[effort]
+    )
     generator = torch.Generator(inputs.device).manual_seed(seed)
     search = _Search(classifier, gradients, box, plan, generator, inputs.shape[1:])
     points = inputs.new_empty(len(inputs), inputs[0].numel())
@@ -71,6 +76,13 @@ def boundary_distance(
     device = x.device if isinstance(x, Tensor) else "cpu"
     points = points.view(inputs.shape).to(device, classifier.dtype)
     return BoundaryDistance(distance.to(device), points, distance.isfinite().to(device))
+
+
+@dataclass(frozen=True)
+class _Descent:
+    points: Tensor  # close to the boundary, on either side
+    targets: Tensor
+    steadiness: Tensor  # the cosine between the last gradient and the average one
 
 
 @dataclass(frozen=True)
@@ -88,17 +100,30 @@ class _Search:
         scores, labels = self._ask_model(x)
         classes = self._shortlist(x, scores, labels)
         reach = self.gradients.linear_distances(x, labels, classes)
-        best = self._cross(x, labels, *self._descend(x, x, labels, classes, reach))
+        descent = self._descend(x, x, labels, classes, reach)
+        best = self._cross(x, labels, descent)
         for attempt in range(self.effort.restarts):
-            radius = _distances(best, x).nan_to_num(posinf=0)[:, None]
-            noise = self._noise(x) * 2 ** (attempt % 4) / math.sqrt(x.shape[1])
-            start = self._clip(x + radius * noise)
-            found = self._descend(x, start, labels, classes, radius.expand(classes.shape))
-            best = _nearer(x, best, self._cross(x, labels, *found))
+            best = self._restart(x, labels, classes, best, spread=2 ** (attempt % 4))
+        # A descent that ended away from the boundary, or still turning, gets more patience.
+        arrived = _distances(best, descent.points) < 0.03 * _distances(best, x)
+        rows = (~arrived | (descent.steadiness < STEADY)).nonzero()[:, 0]
+        for spread in self.effort.retries if len(rows) else ():
+            patient = replace(self, effort=PATIENT)
+            best[rows] = patient._restart(x[rows], labels[rows], classes[rows], best[rows], spread)
         lost = best[:, 0].isnan().nonzero()[:, 0]
         if len(lost):
             best[lost] = self._rescue(x[lost], labels[lost], x)
         return best
+
+    def _restart(
+        self, x: Tensor, labels: Tensor, classes: Tensor, best: Tensor, spread: float
+    ) -> Tensor:
+        """Descend again from a random start, `spread` times as far off as the best point."""
+        reach = self.gradients.linear_distances(x, labels, classes).amin(1)
+        radius = torch.minimum(_distances(best, x), 2 * reach).nan_to_num_(posinf=0)[:, None]
+        start = self._clip(x + spread * radius * self._noise(x) / math.sqrt(x.shape[1]))
+        found = self._descend(x, start, labels, classes, radius.expand(classes.shape))
+        return _nearer(x, best, self._cross(x, labels, found))
 
     def _shortlist(self, x: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
         """The rival classes worth a gradient each. A low score alone does not rule one out."""
@@ -115,13 +140,13 @@ class _Search:
 
     def _descend(
         self, x: Tensor, start: Tensor, labels: Tensor, classes: Tensor, reach: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> _Descent:
         """Linearise a score gap at the current point, and project x onto its zero set; repeat.
 
         The normals are averaged over the steps, so that the point settles on a ReLU kink instead
         of hopping across it, and the pull may only change by a factor `GROWTH` a step, so that a
         flat stretch does not fling it away. `reach` holds a first guess of the distance to each
-        of the `classes`. Returns each row's point, close to the boundary, and its rival.
+        of the `classes`.
         """
         owner = torch.arange(len(x), device=x.device).repeat_interleave(classes.shape[1])
         pull = reach.amin(1, keepdim=True).nan_to_num_(posinf=0)[owner] / GROWTH
@@ -141,11 +166,11 @@ class _Search:
                 points, step = pulled(origin, pull, normal, self.box), step + 1
             reach = _distances(points, origin) * (needed / pull).sqrt()[:, 0]
             reach = reach.nan_to_num_(math.inf, math.inf).masked_fill_(~normal.any(1), math.inf)
-        return points, targets
+        return _Descent(points, targets, torch.cosine_similarity(average, gradient))
 
-    def _cross(self, x: Tensor, labels: Tensor, points: Tensor, targets: Tensor) -> Tensor:
+    def _cross(self, x: Tensor, labels: Tensor, descent: _Descent) -> Tensor:
         """Carry each point just across the boundary, and have the model itself confirm it."""
-        best = torch.full_like(x, math.nan)
+        best, points, targets = torch.full_like(x, math.nan), descent.points, descent.targets
         gap, gradient = self.gradients.gap(points, labels, targets)
         clearance = self._clearance(points, gradient, labels)
         rows = torch.arange(len(x), device=x.device)
@@ -188,7 +213,7 @@ class _Search:
             best = self._bisect(x, labels, best)
             targets = self._ask_model(best)[1][:, None]
             found = self._descend(x, best, labels, targets, _distances(best, x)[:, None])
-            best = _nearer(x, best, self._cross(x, labels, *found))
+            best = _nearer(x, best, self._cross(x, labels, found))
         far[rows] = self._bisect(x, labels, best)
         return far
 

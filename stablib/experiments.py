@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from filelock import Timeout
 
-from stablib.data import Data
+from stablib.data import Data, load_data
 from stablib.files import read_json, read_tensors, write_json, write_tensors
 from stablib.models import count_parameters
 from stablib.progress import say, throttled, working
@@ -21,6 +21,8 @@ from stablib.store import Entry, Store
 from stablib.training import RECIPE_VERSION, start_training
 
 Rows = list[dict[str, Any]]
+# Shared between jobs, so that each subset is cut and fingerprinted once.
+_shared_data = functools.lru_cache(maxsize=6)(load_data)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Job:
 
     @property
     def data(self) -> Data:
-        return _run_data(self.run.dataset, self.run.n, type(self.run), self.data_dir)
+        return _shared_data(self.run.dataset, self.data_dir, self.run.n, self.run.side)
 
     @property
     def entry(self) -> Entry:
@@ -88,12 +90,6 @@ class Job:
         """Whether running it would change nothing. A failed run is worth another try."""
         status = self.entry.status()
         return status == "diverged" or (status == "done" and self.stored_rows() is not None)
-
-
-@functools.lru_cache(maxsize=6)
-def _run_data(dataset: str, n: int | None, kind: Any, folder: Path) -> Data:
-    """Shared between jobs, so that each subset is cut and fingerprinted once."""
-    return kind(dataset=dataset, n=n).data(folder)
 
 
 def perform(job: Job, device: torch.device, wait: bool = True) -> bool:

@@ -15,7 +15,7 @@ from stablib.layers import Chain, Dense, relu_mlp
 
 @dataclass(frozen=True)
 class AutogradGradients:
-    is_mlp: ClassVar[bool] = False
+    is_shallow_mlp: ClassVar[bool] = False
 
     function: Scores
     shape: torch.Size
@@ -41,10 +41,12 @@ class AutogradGradients:
 class MLPGradients:
     """The same three methods with no graph to record, and one forward pass for all classes."""
 
-    is_mlp: ClassVar[bool] = True
-
     hidden: list[Dense]
     last: Dense
+
+    @property
+    def is_shallow_mlp(self) -> bool:
+        return len(self.hidden) <= 4
 
     def scores(self, x: Tensor) -> Tensor:
         return self._forward(x)[0]

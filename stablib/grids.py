@@ -1,8 +1,4 @@
-"""The grid of each notebook under each profile. Every field is a notebook parameter.
-
-The grids live here because notebooks 3 and 4, and 5 and 6, share their runs, and because
-`stablib run --dry-run` lists them without starting a kernel.
-"""
+"""What a notebook runs. Every field is a notebook parameter; `profiles` gives the values."""
 
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -42,14 +38,9 @@ class LawGrid(Grid):
     epochs: PositiveInt = 1000
 
     def runs(self) -> list[Run]:
-        return [
-            MLPRun(
-                **{"dataset": "noisy_sphere", "n": self.n, "batch_size": self.n, "lr": 0.03},
-                **{"depth": 1, "width": width, "seed": seed, "epochs": self.epochs},
-                **{"batch_norm": False, "target_accuracy": 1.0},
-            )
-            for width, seed in product(self.widths, self.seeds)
-        ]
+        plain = MLPRun(dataset="noisy_sphere", depth=1, batch_norm=False, target_accuracy=1.0)
+        base = replace(plain, n=self.n, batch_size=self.n, lr=0.03, epochs=self.epochs)
+        return [replace(base, width=w, seed=seed) for w, seed in product(self.widths, self.seeds)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,73 +149,3 @@ class DecayGrid(VGGGrid):
 
 def _fields(grid: Grid, *names: str) -> dict[str, Any]:
     return {name: getattr(grid, name) for name in names}
-
-
-THREE, FIVE = (0, 1, 2), (0, 1, 2, 3, 4)
-QUICK_VGG: dict[str, Any] = {
-    **{"datasets": ("mnist5k",), "seeds": (0, 1), "depths": (11,), "width": 0.125},
-    **{"epochs": 20, "batch_size": 20, "lr": 0.01, "points": 200, "strong_points": 30},
-    **{"epsilon": 0.1, "step_size": 0.05, "attack_steps": 3, "test_steps": 10},
-}
-CPU_VGG: dict[str, Any] = {
-    **{"seeds": THREE, "width": 0.25, "batch_size": 50},
-    **{"step_size": 4 / 255, "attack_steps": 3, "test_steps": 20},
-    **{"points": 300, "strong_points": 100},
-}
-PAPER_DECAYS = tuple(k / 1000 for k in range(1, 11))
-
-# Keyed by profile, then by the first notebook that uses the grid.
-GRIDS: dict[str, dict[str, Grid]] = {
-    "quick": {
-        "01": ToyGrid(),
-        "02": LawGrid(seeds=THREE, datasets=("mnist5k",)),
-        "03": MLPGrid(
-            **{"seeds": (0, 1), "datasets": ("mnist5k",), "widths": (32, 64, 128), "epochs": 40},
-            **{"points": 200, "protocol_points": 50, "local_points": 25},
-        ),
-        "05": VGGGrid(**QUICK_VGG, sizes=(60, 120, 240)),
-        "06": DecayGrid(**QUICK_VGG, sizes=(120,), decays=(1e-2, 0.3)),
-    },
-    "cpu": {
-        "01": ToyGrid(),
-        "02": LawGrid(seeds=FIVE, datasets=("mnist", "cifar10")),
-        "03": MLPGrid(
-            **{"seeds": THREE, "datasets": ("mnist", "cifar10"), "widths": (128, 256, 512)},
-            **{"epochs": 150, "points": 500, "protocol_points": 100, "local_points": 30},
-            per_dataset={"mnist": {"compare_sam": True}, "cifar10": {"n": 5000}},
-        ),
-        "05": VGGGrid(
-            **CPU_VGG,
-            **{"datasets": ("cifar10", "cifar100_subset"), "depths": (11, 13)},
-            **{"sizes": (200, 400, 800), "epochs": 50, "lr": 0.01},
-            per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (800,)}},
-        ),
-        "06": DecayGrid(
-            **CPU_VGG,
-            **{"datasets": ("cifar10",), "depths": (11,), "sizes": (250,), "epochs": 60},
-            lr=0.05,  # decay acts through rate × steps, and there are few steps
-            decays=(3e-3, 1e-2, 5e-2),
-        ),
-    },
-    "paper": {
-        "01": ToyGrid(resolution=1500),
-        "02": LawGrid(
-            **{"seeds": FIVE, "datasets": ("mnist", "cifar10", "cifar100"), "epochs": 5000},
-            **{"n": 1024, "widths": (32, 64, 128, 256, 512, 1024)},
-        ),
-        "03": MLPGrid(
-            **{"seeds": FIVE, "datasets": ("mnist", "cifar10"), "epochs": 500},
-            widths=(128, 256, 512, 1024, 2048),
-            per_dataset={
-                "mnist": {"sam": True, "compare_sam": True},
-                "cifar10": {"widths": (128, 256, 512, 1024)},
-            },
-        ),
-        "05": VGGGrid(datasets=("cifar10", "cifar100")),
-        "06": DecayGrid(datasets=("cifar10",), depths=(16, 19), decays=PAPER_DECAYS),
-    },
-}
-
-
-def default_grid(notebook: str, profile: str) -> Grid:
-    return GRIDS[profile].get("03" if notebook == "04" else notebook, Grid())

@@ -38,7 +38,8 @@ def _check(law: str, d: int) -> None:
 
 def measured_tail(values: ArrayLike, t: ArrayLike) -> Array:
     """The share of values at least t from their mean."""
-    deviations = np.sort(np.abs(np.asarray(values) - np.mean(values)))
+    array = np.asarray(values, dtype=float)
+    deviations = np.sort(np.abs(array - array.mean()))
     return 1 - np.searchsorted(deviations, np.asarray(t)) / len(deviations)
 
 

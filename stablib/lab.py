@@ -124,7 +124,7 @@ def open_lab(notebook: str, namespace: Mapping[str, Any]) -> tuple[Lab, Any]:
     reject_unknown(injected_names(namespace), parameter_names(notebook))
     lab = checked_lab(notebook, namespace)
     if not lab.settings.redraw:
-        record = {"profile": lab.settings.profile, "grid": asdict(lab.grid)}
+        record: dict[str, Any] = {"profile": lab.settings.profile, "grid": asdict(lab.grid)}
         hardware = "a Slurm cluster" if lab.settings.executor == "slurm" else machine(lab.device)
         record |= {"hardware": hardware, "torch": str(torch.__version__)}
         write_json(lab.settings_file, record)

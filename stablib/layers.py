@@ -33,8 +33,8 @@ class Conv:
     out_shape: Shape
 
     def __call__(self, x: Tensor) -> Tensor:
-        geometry = self.stride, self.padding, self.dilation, self.groups
-        return F.conv2d(x, self.weight, self.bias, *geometry)
+        padding: Any = self.padding
+        return F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,8 @@ def _step_seconds(run: Run, device: torch.device) -> float:
     shape = (facts.shape[0], run.side, run.side) if run.side else facts.shape
     x = torch.rand(run.batch_size, *shape, generator=generator, device=device)
     batch = Split(x, torch.arange(run.batch_size, device=device) % facts.classes)
-    trainer, times = start_training(run, Data(run.dataset, batch, batch, facts.classes)), []
+    trainer = start_training(run, Data(run.dataset, batch, batch, facts.classes))
+    times: list[float] = []
     while len(times) < 5 and (device.type == "cuda" or sum(times) < 2):
         started = time.perf_counter()
         float(trainer.step(batch.x, batch.y, generator))  # reading the loss waits for the device

@@ -113,12 +113,12 @@ def boundary_images(model: nn.Module, data: Data, count: int) -> Rows:
     labels = classifier.labels(x).tolist(), classifier.labels(points).tolist()
     return [
         {
-            **{"predicted": labels[0][i], "becomes": labels[1][i], "channels": x.shape[1]},
-            **{
-                "distance": float(result.distance[i]),
-                "image": _hex(x[i]),
-                "point": _hex(points[i]),
-            },
+            "predicted": labels[0][i],
+            "becomes": labels[1][i],
+            "distance": float(result.distance[i]),
+            "channels": x.shape[1],
+            "image": _hex(x[i]),
+            "point": _hex(points[i]),
         }
         for i in range(len(x))
         if result.found[i]
@@ -151,11 +151,16 @@ def gaps_and_norms(
     norms = model_norms(model, data.train.x)
     row["log10_frobenius"] = norms.log_product("frobenius") / math.log(10)
     row["log10_one_inf"] = norms.log_product("1,inf") / math.log(10)
-    size = {"depth": len(norms.matrices), "n": len(data.train)}
-    row["C_std"] = arc.standard_factor(input_norm=norms.input_norms[2], **size)
+    depth, n = len(norms.matrices), len(data.train)
+    row["C_std"] = arc.standard_factor(input_norm=norms.input_norms[2], depth=depth, n=n)
     row["C_adv"] = arc.adversarial_factor(
-        **{"input_norm": norms.input_norms[math.inf], "epsilon": epsilon, "p": math.inf},
-        **{"d": norms.d, "parameters": sum(w.numel() for w in norms.matrices), **size},
+        input_norm=norms.input_norms[math.inf],
+        epsilon=epsilon,
+        p=math.inf,
+        d=norms.d,
+        parameters=sum(w.numel() for w in norms.matrices),
+        depth=depth,
+        n=n,
     )
     return [row]
 
@@ -170,9 +175,12 @@ def complexity_bounds(
     bounds = model_norms(model, data.train.x).bounds(n=n, gamma=gamma, epsilon=epsilon, p=math.inf)
     return [
         {
-            **{"bound": bound.name, "gamma": gamma, "log10_complexity": bound.log10},
+            "bound": bound.name,
+            "gamma": gamma,
+            "log10_complexity": bound.log10,
             "log10_gap_bound": arc.risk_bound(0, bound, n=n, delta=0.05).log10,
-            **{"shape_only": bound.shape_only, "needs": "; ".join(bound.unmet)},
+            "shape_only": bound.shape_only,
+            "needs": "; ".join(bound.unmet),
         }
         for bound in bounds
     ]

@@ -11,7 +11,8 @@ import yaml
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from stablib.data import DATASETS
-from stablib.grids import DataGrid, Grid, default_grid
+from stablib.grids import DataGrid, Grid
+from stablib.profiles import default_grid
 
 T = TypeVar("T")
 

@@ -18,10 +18,17 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
 # The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
 COLOURS = {
-    **{"certified": BLUE, "local": BLUE, "tuned": SKY, "eclipse": GREEN, "paper": ORANGE},
-    **{"co-stability": ORANGE, "spectral": GREY, "attack": RED, "attacked": RED},
-    **{"standard": BLUE, "adversarial": RED, "train": PURPLE, "test": GREEN},
-    **{"upper bound": "0.2", "measured": RED, "lower bound": BLUE},
+    name: colour
+    for colour, names in (
+        (BLUE, ["certified", "local", "standard", "lower bound"]),
+        (RED, ["attacked", "attack", "adversarial", "measured"]),
+        (ORANGE, ["paper", "co-stability"]),
+        (GREY, ["spectral"]),
+        (GREEN, ["eclipse"]),
+        (SKY, ["tuned"]),
+        ("0.2", ["upper bound"]),
+    )
+    for name in names
 }
 VARIABLES = {"d", "curve", "bound", "split", "training", "model"}
 
@@ -96,7 +103,7 @@ def _share_legend(figure: Figure) -> None:
                 if label in VARIABLES:  # seaborn names each variable, when it shows several
                     heading = label
                 else:
-                    entries.setdefault(f"{heading} {label}" if label.isdigit() else label, handle)
+                    entries.setdefault(f"{heading} = {label}" if label.isdigit() else label, handle)
             legend.remove()
     if entries:
         labels = [label.strip() for label in entries]
@@ -137,7 +144,7 @@ def over_seeds(
 
 
 def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "accuracy") -> None:
-    """The table of `Stability.accuracy_curves`, with the unknown truth shaded between its curves."""
+    """The curves of `Stability.accuracy_curves`, with the unknown truth shaded between them."""
     radius, certified, attacked = (
         curves["radius"],
         100 * curves["certified"],

@@ -50,8 +50,8 @@ class _TwoByTwo(Conv):
     def of(cls, conv: Conv) -> Conv:
         kernel = conv.weight.permute(0, 2, 3, 1)
         windows = [kernel[:, 1 - i : 3 - i, 1 - j : 3 - j] for i in range(2) for j in range(2)]
-        dense = {"weight": torch.cat(windows).flatten(1), "bias": conv.bias.repeat(4)}
-        return cls(**vars(conv) | dense)
+        dense = replace(conv, weight=torch.cat(windows).flatten(1), bias=conv.bias.repeat(4))
+        return cls(**vars(dense))
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = F.linear(x.permute(0, 2, 3, 1).flatten(1), self.weight, self.bias)
@@ -73,7 +73,7 @@ class _FourByFour(Conv):
         before, kernel, after = (torch.kron(t, t) for t in transforms)
         outputs, inputs = conv.weight.shape[:2]
         weight = (kernel / 24**2 @ conv.weight.reshape(-1, 9).T).view(36, outputs, inputs)
-        return cls(**vars(conv) | {"weight": weight}, before=before, after=after)
+        return cls(**vars(replace(conv, weight=weight)), before=before, after=after)
 
     def __call__(self, x: Tensor) -> Tensor:
         tile = (self.before @ x.permute(2, 3, 0, 1).reshape(16, -1)).view(36, len(x), -1)

@@ -19,7 +19,8 @@ from stablib.progress import without_progress
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("stablib"), autoescape=True)
 # nbconvert's plain cells, with the long list of parameters folded away.
 CELLS = """{% extends "base.html.j2" %}
-{% block codecell %}{% if "parameters" in cell.metadata.tags or "injected-parameters" in cell.metadata.tags %}
+{% block codecell %}
+{% if "parameters" in cell.metadata.tags or "injected-parameters" in cell.metadata.tags %}
 <details><summary>{{ "Default parameters (None leaves the profile's value)"
     if "parameters" in cell.metadata.tags else "Parameters of this run" }}</summary>
 {{ super() }}</details>{% else %}{{ super() }}{% endif %}{% endblock %}"""
@@ -45,7 +46,7 @@ def write_report(folder: Path) -> Path:
     notebooks = [nbformat.read(path, as_version=4) for path in paths]
     pages = [_page(path.stem, notebook) for path, notebook in zip(paths, notebooks, strict=True)]
     for page, following, notebook in zip(pages, [*pages[1:], None], notebooks, strict=True):
-        context = {"pages": pages, "current": page, "following": following}
+        context: dict[str, Any] = {"pages": pages, "current": page, "following": following}
         write_page(folder / f"{page.name}.html", notebook, page.title, **context)
     claims = claims_table(folder / "tables")
     write_atomically(
@@ -106,11 +107,11 @@ def tidied(notebook: Any) -> Any:
 def _page(name: str, notebook: Any) -> Page:
     """A notebook opens with its title, then its question in bold."""
     prose = [cell.source for cell in notebook.cells if cell.source.startswith("# ")]
-    title, question, *_ = [*(prose[0] if prose else name).split("\n\n"), ""]
+    title, _, rest = str(prose[0] if prose else name).partition("\n\n")
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     errors = any(output.output_type == "error" for cell in code for output in cell.outputs)
     failed = errors or any(cell.execution_count is None for cell in code)
-    return Page(name, title.lstrip("# "), question.strip("*"), failed)
+    return Page(name, title.lstrip("# "), rest.partition("\n\n")[0].strip("*"), failed)
 
 
 def _render(path: Path, template: str, **context: Any) -> None:

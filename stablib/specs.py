@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from stablib import models
-from stablib.data import DATASETS, Data, load_data
+from stablib.data import DATASETS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +41,6 @@ class Run:
 
     def settings(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
-
-    def data(self, folder: Path) -> Data:
-        return load_data(self.dataset, folder, self.n, self.side)
 
     def build(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         """The untrained model for this seed. The global random state is left as it was."""

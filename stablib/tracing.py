@@ -37,8 +37,12 @@ SIGNATURES: dict[str, dict[str, Any]] = {
     "conv2d": {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
     "max_pool2d": {"kernel_size": 0, "stride": (), "padding": 0, "dilation": 1, "ceil_mode": False},
     "avg_pool2d": {
-        **{"kernel_size": 0, "stride": (), "padding": 0},
-        **{"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+        "kernel_size": 0,
+        "stride": (),
+        "padding": 0,
+        "ceil_mode": False,
+        "count_include_pad": True,
+        "divisor_override": None,
     },
     "adaptive_avg_pool2d": {"output_size": None},
     **{name: {} for name in ("relu", "relu6", "tanh", "sigmoid", "silu")},
@@ -176,8 +180,8 @@ class _Recorder(TorchFunctionMode):
             return Pool(name, tuple(values), shape)
         weight, bias, stride, padding, dilation, groups = values
         padding = padding if isinstance(padding, str) else pair(padding)
-        geometry = pair(stride), padding, pair(dilation), groups
-        return Conv(*self._weights(weight, bias), *geometry, out_shape)
+        weight, bias = self._weights(weight, bias)
+        return Conv(weight, bias, pair(stride), padding, pair(dilation), groups, out_shape)
 
     def _weights(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         weight = weight.detach().to(self.dtype)

@@ -64,7 +64,7 @@ def largest_slope(model, shape, count=64):
 
 
 def exact_distance(model, x):
-    """The least distance from x, over every activation region and rival, to where the rival wins."""
+    """The least distance from x to where a rival wins, over every activation region."""
     layers = [
         (m.weight.detach().double().numpy(), m.bias.detach().double().numpy()) for m in model[::2]
     ]

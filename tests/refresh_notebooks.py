@@ -1,4 +1,4 @@
-"""Rewrite the committed outputs from an empty store: `python tests/refresh_notebooks.py [NN ...]`."""
+"""Rewrite the committed outputs: `python tests/refresh_notebooks.py [NN ...]`."""
 
 import shutil
 import sys

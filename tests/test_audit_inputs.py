@@ -20,7 +20,9 @@ from stablib.audit.options import read_options
 
 FACTORIES = """
 from torch import nn
-def cnn(): return nn.Sequential(nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(200, 3))
+def cnn():
+    return nn.Sequential(
+        nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(200, 3))
 def flat(): return nn.Linear(432, 3)
 def grey(): return nn.Sequential(nn.Conv2d(1, 3, 16), nn.Flatten())
 def tabular(): return nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))

@@ -6,8 +6,8 @@ import torch
 
 from stablib.audit.options import Options
 from stablib.cli import main
-from stablib.grids import GRIDS
 from stablib.parameters import names_of, parameter_names, resolve
+from stablib.profiles import GRIDS
 from stablib.runner import CHAIN, notebook_path
 
 

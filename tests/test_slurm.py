@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from stablib.cli import main
+from stablib.data import load_data
 from stablib.specs import MLPRun
 from stablib.training import start_training
 
@@ -14,7 +15,7 @@ from stablib.training import start_training
 def test_a_job_array_is_requeued_on_time_out(tmp_path):
     # A network too narrow to reach its target, with enough epochs to outlast its time limit.
     run = MLPRun(dataset="mnist5k", depth=2, width=1, epochs=20, target_accuracy=1)
-    trainer = start_training(run, run.data(tmp_path))
+    trainer = start_training(run, load_data("mnist5k", tmp_path))
     epochs = int(60 / min(line["seconds"] for line in trainer.epochs()))
     parameters = {"depths": "2", "widths": "1", "epochs": str(epochs), "target_accuracy": "1"}
     parameters["slurm"] = "{time: 1, signal_delay_s: 20, cpus_per_task: 1}"

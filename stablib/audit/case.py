@@ -32,7 +32,10 @@ class Case:
     @property
     def scale(self) -> str:
         """The caption of every figure."""
-        return f"{Path(self.options.data or '').name}: {len(self.test.x)} of {self.test.total} samples; seed 0."
+        return (
+            f"{Path(self.options.data or '').name}: {len(self.test.x)} of {self.test.total} "
+            "samples; seed 0."
+        )
 
 
 def open_case(options: Options) -> Case:
@@ -58,8 +61,8 @@ def open_case(options: Options) -> Case:
         mean, std = _per_value(options.mean or (0,), test), _per_value(options.std or (1,), test)
         subjects = [replace(s, model=Normalised(s.model, mean, std)) for s in subjects]
         notes.append(
-            f"The model sees (x − {list(options.mean)}) / {list(options.std)}. Distances are in the "
-            "units of x, before that step."
+            f"The model sees (x − {list(options.mean)}) / {list(options.std)}. Distances are in "
+            "the units of x, before that step."
         )
     for subject in subjects:
         for part in parts:

@@ -70,11 +70,13 @@ def examine(case: Case, subject: Subject) -> Findings:
         )
     if bounds and "local" not in found.methods:
         missing.append(
-            "The local certificate: it needs a ReLU MLP of moderate size. The global ones are far looser."
+            "The local certificate: it needs a ReLU MLP of moderate size. The global ones are "
+            "far looser."
         )
     if found.not_found:
         missing.append(
-            f"A finite upper bound on S(f): no boundary point was found for {found.not_found} samples."
+            f"A finite upper bound on S(f): no boundary point was found for {found.not_found} "
+            "samples."
         )
     if test.y is None:
         missing.append("Accuracy: the data has no labels.")

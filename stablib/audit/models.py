@@ -113,15 +113,20 @@ def _exported(path: Path) -> Subject:
     except Exception as error:
         raise ValueError(
             f"{path} is not a torch.export program of one input that this PyTorch can load safely "
-            f"({str(error).splitlines()[0][:120]}). Export it again with PyTorch {torch.__version__}."
+            f"({str(error).splitlines()[0][:120]}). Export it again with PyTorch "
+            f"{torch.__version__}."
         ) from error
     example = next(node for node in program.graph.nodes if node.name == name).meta["val"]
     batch, *sample = example.shape
     shape = tuple(sample) if all(isinstance(size, int) for size in sample) else ()
     model = program.module(check_guards=False)
+    model.validate_inputs = False  # type: ignore[assignment]  # it would insist on the batch size
     if not isinstance(batch, int) or not shape or _takes_any_batch(model, example):
         return Subject(path.name, model, shape)
-    note = f"{path.name} is fixed to batches of {batch}; a dynamic batch axis would allow certificates."
+    note = (
+        f"{path.name} is fixed to batches of {batch}; a dynamic batch axis would allow "
+        "certificates."
+    )
     return Subject(path.name, FixedBatch(model, batch), shape, [note])
 
 

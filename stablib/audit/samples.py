@@ -212,9 +212,9 @@ def _class_indices(
     order = next((reading for reading in readings if set(text) <= set(reading)), None)
     if order is None:
         raise ValueError(
-            f"the labels ({', '.join(seen[:8])}{', ...' * (len(seen) > 8)}) do not say which of the "
-            f"model's {classes} classes they are. List all class names in the model's order with "
-            "--classes, use the numbers from 0 as labels, or pass --no-labels."
+            f"the labels ({', '.join(seen[:8])}{', ...' * (len(seen) > 8)}) do not say which of "
+            f"the model's {classes} classes they are. List all class names in the model's order "
+            "with --classes, use the numbers from 0 as labels, or pass --no-labels."
         )
     if order not in readings[:2]:
         notes.append(

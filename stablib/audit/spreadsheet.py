@@ -163,9 +163,9 @@ def _guess_label(
 ) -> int | None:
     named = [c for c in columns if header[c].lower() in LABEL_NAMES]
     named = [c for c in named if header[c].lower() != "y"] or named  # y may be a coordinate
-    if fits(len(columns)) and not (named and fits(len(columns) - 1)):
-        if not named or header[named[0]].lower() == "y":
-            return None
+    surely_named = named and (header[named[0]].lower() != "y" or fits(len(columns) - 1))
+    if fits(len(columns)) and not surely_named:
+        return None
     if len(named) == 1:
         return named[0]
 

@@ -178,9 +178,12 @@ def checked_labels(y: Any, x: Tensor, classes: int) -> Tensor:
     return labels
 
 
-def batches(x: Tensor, values: int = BATCH_VALUES) -> Iterator[slice]:
-    """Nearly equal slices of the rows of x, each of bounded size."""
-    most = min(4096, max(1, values * (8 if x.is_cuda else 1) // x[0].numel()))
+def batches(x: Tensor, values: int = BATCH_VALUES, per_row: int = 0) -> Iterator[slice]:
+    """Nearly equal slices of the rows of x, each of bounded size.
+
+    `per_row` is the number of values that a row takes up, where that is not its own size.
+    """
+    most = min(4096, max(1, values * (8 if x.is_cuda else 1) // (per_row or x[0].numel())))
     size = math.ceil(len(x) / math.ceil(len(x) / most))
     return (slice(start, start + size) for start in range(0, len(x), size))
 

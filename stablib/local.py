@@ -32,9 +32,8 @@ def local_radius(layers: list[Dense], x: Tensor, labels: Tensor, known: Tensor) 
     """Certified radii for flat rows x. `known` holds positive radii to start the search from."""
     exact = _Network.of(layers, x.dtype)
     rough = _Network.of(layers, torch.float32)
-    widest = max(len(layer.bias) for layer in layers)
     radius = torch.empty_like(known)
-    for i in batches(x[:, :1].expand(-1, widest * max(len(layer.bias) for layer in layers[:-1]))):
+    for i in batches(x, per_row=max(len(layer.bias) for layer in layers[:-1]) ** 2):
         trial = _search(rough, x[i].float(), labels[i], known[i].float()).to(x.dtype)
         radius[i] = torch.minimum(trial, exact.proven(x[i], labels[i], trial))
     return radius

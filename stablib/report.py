@@ -74,7 +74,8 @@ def write_page(path: Path, notebook: Any, title: str, code: bool = True, **conte
     exporter.markdown2html = markdown_to_html  # type: ignore[method-assign,assignment]
     notebook = tidied(notebook)
     if not code:
-        notebook.cells = [c for c in notebook.cells if "template" not in c.metadata.get("tags", [])]
+        hidden = {"template", "parameters", "injected-parameters"}
+        notebook.cells = [c for c in notebook.cells if hidden.isdisjoint(c.metadata.get("tags", []))]
     _render(
         path, "page.html", title=title, body=exporter.from_notebook_node(notebook)[0], **context
     )

@@ -63,13 +63,10 @@ class Stability:
 
         Without labels, these are the shares of predictions that stay unchanged.
         """
-        correct, lower, upper = self.samples.get("correct", True), *self._bounds
+        correct = self.samples.get("correct", True)
+        lower, upper = self.samples["lower"], self.samples["upper"]
         rows = [(r, (correct & (lower >= r)).mean(), (correct & (upper > r)).mean()) for r in radii]
         return pd.DataFrame(rows, columns=["radius", "certified", "attacked"])
-
-    @property
-    def _bounds(self) -> tuple[pd.Series, pd.Series]:
-        return self.samples["lower"], self.samples["upper"]
 
     def __repr__(self) -> str:
         text = (

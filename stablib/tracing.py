@@ -29,6 +29,7 @@ ARITHMETIC = {"add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul
 DIVISIONS = {"div", "truediv", "itruediv", "idiv", "true_divide"}
 METADATA = {
     *("size", "shape", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "sym_size"),
+    *("new_tensor", "new_zeros", "new_ones", "new_full"),
     *("is_cuda", "is_floating_point", "is_contiguous", "requires_grad", "assert_tensor_metadata"),
 }
 # The arguments after the input, in positional order, with their defaults.
@@ -114,7 +115,8 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operation_name(func)
         inputs = [t for t in _tensors([args, list(kwargs.values())]) if id(t) in self.path]
-        if self.refusal or not inputs or name in METADATA:
+        lends_type = name in ("to", "type_as") and inputs and args[0] is not inputs[0]
+        if self.refusal or not inputs or name in METADATA or lends_type:
             return func(*args, **kwargs)
         before = tuple(self.current.shape)
         result = func(*args, **kwargs)
@@ -144,7 +146,8 @@ class _Recorder(TorchFunctionMode):
             return []
         if self.head and name not in RESHAPES:
             raise UnsupportedModel(f"follows a {self.head}, which is understood only at the end")
-        if name in ARITHMETIC or (name in DIVISIONS and args[0] is x):
+        operands = args[:2] if name in ARITHMETIC else args[:1] if name in DIVISIONS else ()
+        if any(operand is x for operand in operands):
             return [self._scale(func, args, kwargs, shape, out_shape)]
         if not args or args[0] is not x:
             raise UnsupportedModel("has no known Lipschitz bound")
@@ -158,8 +161,8 @@ class _Recorder(TorchFunctionMode):
         if name == "batch_norm":
             statistics = {"running_mean": None, "running_var": None}
             affine = {"weight": None, "bias": None}
-            order = statistics | affine if func is F.batch_norm else affine | statistics
-            order = {**order, "training": False, "momentum": 0, "eps": 1e-5}  # type: ignore[dict-item]
+            tensors = statistics | affine if func is F.batch_norm else affine | statistics
+            order = {**tensors, "training": False, "momentum": 0, "eps": 1e-5}
             return [self._batch_norm(shape, **dict(zip(order, given(**order), strict=True)))]
         if name == "mean" and len(shape) == 3 and given(dim=None)[0] in ([2, 3], (2, 3)):
             return [Pool("adaptive_avg_pool2d", (1,), shape), Reshape(out_shape)]

@@ -43,6 +43,8 @@ def read_spreadsheet(
     if label is not None:
         notes.append(f"The labels are column {header[label]!r} of {path.name}.")
     features = [column for column in columns if column != label]
+    order = ", ".join(header[column] for column in features[:8]) + ", ..." * (len(features) > 8)
+    notes.append(f"The model gets the features in the file's order: {order}.")
     decimal = options.decimal or _decimal_mark(path, lines, features)
     notes += ["Commas in numbers were read as decimal marks."] * (decimal == ",")
     x = np.empty((len(lines), len(features)))
@@ -133,7 +135,7 @@ def _header_and_rows(path: Path, lines: Lines, notes: list[str]) -> tuple[list[s
     at = max((i for i in full if i < start), default=None)
     named = [] if at is None else lines[at][1]
     skipped = start if at is None else at
-    notes += [f"{skipped} title line(s) of {path.name} were skipped."] * bool(skipped)
+    notes += [f"The title lines of {path.name} were skipped ({skipped} in all)."] * bool(skipped)
     rows = [
         (line, cells) for line, cells in lines[start if at is None else at + 1 :] if cells != named
     ]

@@ -50,7 +50,7 @@ def certificates(
     dense = relu_mlp(chain)
     if methods is None:
         affordable = dense and (x.is_cuda or cost_per_point(dense) <= LOCAL_BUDGET)
-        methods = ["spectral", "tuned", "local"] if affordable else ["spectral", "tuned"]
+        methods = ["tuned", "local"] if affordable else ["tuned"]
     if "local" in methods and not dense:
         others = (a for a in chain.layers if not isinstance(a, Dense | Reshape) and a != RELU)
         other = next(others, RELU)  # or else it has a ReLU ahead of every dense layer

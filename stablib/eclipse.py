@@ -14,17 +14,29 @@ import torch
 from torch import Tensor
 
 TUNING_STEPS, TUNING_RATE = 40, 0.15
-TUNING_BUDGET = 2e11  # in steps × Σ width³, which limits the steps on very wide networks
+START = 0.6  # a share of 0.65, which beats one half on trained networks before any tuning
+TUNING_BUDGET = 1.3e11  # in steps × Σ width³, which limits the steps on very wide networks
 
 
-def output_gram(weights: Sequence[Tensor], tuning: Sequence[Tensor] | None = None) -> Tensor:
-    """G = W M⁻¹ Wᵀ of the last layer: the output c·g(x) has Lipschitz constant at most √(cᵀGc).
+def output_grams(weights: Sequence[Tensor], tuned: bool) -> list[Tensor]:
+    """G = W M⁻¹ Wᵀ of the last layer by ECLipsE-Fast and, if asked, with tuned multipliers too.
 
-    Without `tuning` this is ECLipsE-Fast. With it, each hidden layer has a vector that holds the
-    logarithms of Λ's relative sizes, then the logit of the share of the largest valid Λ to take.
+    For each G, the output c·g(x) has Lipschitz constant at most √(cᵀGc).
     """
-    gram = weights[0] @ weights[0].T
-    for layer, weight in enumerate(weights[1:]):
+    first, later = weights[0] @ weights[0].T, weights[1:]
+    grams = [_recursion(first, later)]
+    if tuned and later and grams[0].any():
+        grams.append(_recursion(first, later, _tune(first, later)))
+    return grams
+
+
+def _recursion(gram: Tensor, weights: Sequence[Tensor], tuning: Sequence[Tensor] = ()) -> Tensor:
+    """From the first layer's F to the last layer's.
+
+    `tuning` has a vector for each hidden layer: the logarithms of Λ's relative sizes, then the
+    logit of the share of the largest valid Λ to take. All zeros give ECLipsE-Fast.
+    """
+    for layer, weight in enumerate(weights):
         if not gram.any():
             return weights[-1].new_zeros(len(weights[-1]), len(weights[-1]))
         knobs = tuning[layer] if tuning else gram.new_zeros(len(gram) + 1)
@@ -40,31 +52,23 @@ def output_gram(weights: Sequence[Tensor], tuning: Sequence[Tensor] | None = Non
     return gram
 
 
-def tuned_gram(weights: Sequence[Tensor]) -> Tensor:
-    """`output_gram` after Adam has lowered its largest eigenvalue.
-
-    The search runs in float32; the result is computed afresh in the precision of the weights.
-    """
-    hidden = weights[:-1]
-    if not hidden or not all(weight.any() for weight in weights):
-        return output_gram(weights)
-    rough = [(weight / weight.norm() * min(weight.shape) ** 0.5).float() for weight in weights]
-    tuning = best = [w.new_zeros(len(w) + 1).requires_grad_() for w in rough[:-1]]
-    cost = sum(len(weight) ** 3 for weight in hidden)
-    steps = int(min(TUNING_STEPS, max(3, TUNING_BUDGET // cost)))
+def _tune(first: Tensor, later: Sequence[Tensor]) -> list[Tensor]:
+    """Adam on the logarithm of the bound. Float32 will do, since the result is only a proposal."""
+    gram = (first / first.diagonal().max()).float()
+    weights = [(weight / weight.norm() * min(weight.shape) ** 0.5).float() for weight in later]
+    tuning = [weight.new_zeros(weight.shape[1] + 1).requires_grad_() for weight in weights]
+    steps = int(min(TUNING_STEPS, TUNING_BUDGET // sum(w.shape[1] ** 3 for w in weights)))
     optimiser = torch.optim.Adam(tuning, TUNING_RATE, betas=(0.7, 0.9))
-    lowest = float("inf")
+    for knobs in tuning:
+        knobs[-1] = START
     for step in range(steps):
         with torch.enable_grad():
-            loss = torch.linalg.eigvalsh(output_gram(rough, tuning))[-1].log()
-            if not loss.isfinite():
-                break
-            if loss < lowest:
-                lowest, best = loss.item(), [knobs.detach().clone() for knobs in tuning]
             optimiser.zero_grad()
-            loss.backward()
+            torch.linalg.eigvalsh(_recursion(gram, weights, tuning))[-1].log().backward()
+        if not all(knobs.grad is not None and knobs.grad.isfinite().all() for knobs in tuning):
+            break
         optimiser.param_groups[0]["lr"] = TUNING_RATE * (1 - step / steps)
         optimiser.step()
         for knobs in tuning:  # keeps the factorisations well away from singular
-            knobs.nan_to_num_(0).clamp_(-8, 8)[-1].clamp_(-5, 5)
-    return output_gram(weights, [knobs.detach().to(weights[0]) for knobs in best])
+            knobs.clamp_(-8, 8)[-1].clamp_(-5, 5)
+    return [knobs.detach().to(first) for knobs in tuning]

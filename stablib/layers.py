@@ -11,7 +11,7 @@ from torch.nn import functional as F
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dense:
     weight: Tensor
     bias: Tensor
@@ -20,7 +20,7 @@ class Dense:
         return F.linear(x, self.weight, self.bias)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Conv:
     """A 2-D convolution with zero padding."""
 
@@ -37,7 +37,7 @@ class Conv:
         return F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scale:
     """x * weight + bias, broadcast over `shape`: BatchNorm or input normalisation."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stablib.classifier import isolated, prepare
-from stablib.eclipse import output_gram, tuned_gram
+from stablib.eclipse import output_grams
 from stablib.layers import Activation, Chain, Dense, Reshape
 from stablib.operators import operator_norm
 
@@ -70,5 +70,4 @@ def grams(chain: Chain, method: str) -> list[Tensor]:
             break
         layers.pop()
     stretch = math.prod(operator_norm(layer) for layer in layers)
-    found = [output_gram(weights), *([tuned_gram(weights)] if method == "tuned" else [])]
-    return [gram * stretch**2 for gram in found]
+    return [gram * stretch**2 for gram in output_grams(weights, tuned=method == "tuned")]

@@ -1,6 +1,7 @@
 """Upper bounds on how much each kind of layer can stretch a difference of inputs."""
 
 import math
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from stablib.layers import Activation, Conv, Dense, Layer, Pool, Scale
 from stablib.tracing import pair
 
 FFT_BUDGET = 2e10  # operations for one layer; beyond it only the cheaper bound is used
+# A wide layer takes seconds, and several bounds on one chain ask for it.
+_KNOWN: WeakKeyDictionary[Dense | Conv, float] = WeakKeyDictionary()
 
 
 def operator_norm(layer: Layer, p: float = 2) -> float:
@@ -18,10 +21,14 @@ def operator_norm(layer: Layer, p: float = 2) -> float:
     match layer:
         case Dense() | Conv() if p == math.inf:
             return float(layer.weight.flatten(1).abs().sum(1).max())
-        case Dense():
-            return spectral_norm(layer.weight)
-        case Conv():
-            return _convolution_norm(layer)
+        case Dense() | Conv():
+            if layer not in _KNOWN:
+                _KNOWN[layer] = (
+                    _convolution_norm(layer)
+                    if isinstance(layer, Conv)
+                    else spectral_norm(layer.weight)
+                )
+            return _KNOWN[layer]
         case Scale():
             return float(layer.weight.abs().max())
         case Activation():

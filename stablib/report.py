@@ -75,7 +75,9 @@ def write_page(path: Path, notebook: Any, title: str, code: bool = True, **conte
     notebook = tidied(notebook)
     if not code:
         hidden = {"template", "parameters", "injected-parameters"}
-        notebook.cells = [c for c in notebook.cells if hidden.isdisjoint(c.metadata.get("tags", []))]
+        notebook.cells = [
+            c for c in notebook.cells if hidden.isdisjoint(c.metadata.get("tags", []))
+        ]
     _render(
         path, "page.html", title=title, body=exporter.from_notebook_node(notebook)[0], **context
     )

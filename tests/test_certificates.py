@@ -89,7 +89,9 @@ UNDERSTOOD = {
     "functional": lambda: Forward(
         lambda s, x: 5 * s.b(F.relu(s.a((x - 0.5) / 0.1))), b=nn.Linear(4, 3), a=nn.Linear(4, 4)
     ),
-    "constants of x's type": lambda: Forward(lambda s, x: s.a((x - x.new_ones(4)) / torch.full((4,), 0.1).to(x)), a=nn.Linear(4, 3)),
+    "constants of x's type": lambda: Forward(
+        lambda s, x: s.a((x - x.new_ones(4)) / torch.full((4,), 0.1).to(x)), a=nn.Linear(4, 3)
+    ),
     "layer used twice": lambda: Forward(
         lambda s, x: s.a(s.a(x).relu()), a=linear(3 * torch.eye(4))
     ),

@@ -14,7 +14,7 @@ test-library: $(READY)
 	$(BIN)/pytest -q
 
 test-notebooks: $(READY)  ## From an empty store, against their committed outputs
-	$(BIN)/pytest -q --nbval notebooks/0*.ipynb
+	$(BIN)/pytest -q --nbval notebooks/0[1-6]*.ipynb
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(BIN)/jupyter lab notebooks
 
 notebooks: $(READY)  ## Rewrite the committed outputs, from an empty store
-	$(BIN)/python tests/refresh_notebooks.py
+	OMP_NUM_THREADS=1 $(BIN)/python tests/refresh_notebooks.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

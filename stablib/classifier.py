@@ -213,4 +213,7 @@ def _batch_noise(classifier: Classifier, probe: Tensor) -> float:
             "the model scores a sample differently alone and in a batch, even in evaluation mode. "
             "Turn off its randomness and its batch statistics (export it after calling .eval())."
         )
-    return min(change / size, 0.01) if size else 0.0
+    # By default a GPU runs convolutions in TF32, whose rounding three rows may well not reveal.
+    convolves = any(weight.ndim > 2 for weight in classifier.model.parameters())
+    tf32 = probe.is_cuda and (convolves or torch.get_float32_matmul_precision() != "highest")
+    return max(min(change / size, 0.01) if size else 0.0, 2**-11 * tf32)

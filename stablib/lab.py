@@ -13,7 +13,7 @@ import torch
 
 from stablib.data import DATASETS
 from stablib.experiments import Job, Measurement, Rows
-from stablib.files import read_json, write_atomically, write_json
+from stablib.files import digest, read_json, write_atomically, write_json
 from stablib.grids import DataGrid, Grid
 from stablib.parameters import Settings, injected_names, parameter_names, reject_unknown, resolve
 from stablib.specs import Run, VGGRun
@@ -46,6 +46,12 @@ class Lab:
         return choose_device(name)
 
     @property
+    def local_device(self) -> torch.device:
+        """For work that a notebook does itself."""
+        on_cluster = self.settings.executor == "slurm" and self.device.type == "cuda"
+        return choose_device("auto") if on_cluster else self.device
+
+    @property
     def settings_file(self) -> Path:
         return self.out_dir / "settings" / f"{self.notebook}.json"
 
@@ -69,6 +75,10 @@ class Lab:
         path = self.out_dir / "tables" / f"{name}.csv"
         if not self.settings.redraw:
             write_atomically(path, make().to_csv(index=False, float_format="%.8g").encode())
+            record = read_json(self.settings_file) or {}
+            write_json(
+                self.settings_file, record | {"tables": sorted({*record.get("tables", []), name})}
+            )
         elif not path.exists():
             raise ValueError(f"there is no table {path} to redraw; run once without redraw")
         return pd.read_csv(path)
@@ -124,10 +134,16 @@ def open_lab(notebook: str, namespace: Mapping[str, Any]) -> tuple[Lab, Any]:
     reject_unknown(injected_names(namespace), parameter_names(notebook))
     lab = checked_lab(notebook, namespace)
     if not lab.settings.redraw:
-        record: dict[str, Any] = {"profile": lab.settings.profile, "grid": asdict(lab.grid)}
+        before, grid = read_json(lab.settings_file) or {}, asdict(lab.grid)
+        tables = before.get("tables", [])
+        if digest(before.get("grid")) != digest(grid):
+            while tables:  # they would be judged, and redrawn, as results of the new grid
+                (lab.out_dir / "tables" / f"{Path(tables.pop()).name}.csv").unlink(missing_ok=True)
         hardware = "a Slurm cluster" if lab.settings.executor == "slurm" else machine(lab.device)
-        record |= {"hardware": hardware, "torch": str(torch.__version__)}
-        write_json(lab.settings_file, record)
+        record: dict[str, Any] = {"profile": lab.settings.profile, "grid": grid, "tables": tables}
+        write_json(
+            lab.settings_file, record | {"hardware": hardware, "torch": str(torch.__version__)}
+        )
     return lab, lab.grid
 
 

@@ -14,14 +14,13 @@ from stablib.lab import Lab
 from stablib.progress import say
 from stablib.specs import Run, VGGRun, run_from
 from stablib.store import Store, open_store
-from stablib.sweep import choose_device
 from stablib.training import start_training
 
 
 def dry_run(labs: Sequence[Lab]) -> str:
     """The runs of these notebooks, their state in the store, and the training time that is left."""
     store = open_store(labs[0].settings.store_dir, create=False)
-    device = choose_device("auto") if labs[0].settings.executor == "slurm" else labs[0].device
+    device = labs[0].local_device
     rows: dict[Run, dict] = {}
     for lab in labs:
         for run in lab.grid.runs():

@@ -15,6 +15,9 @@ from stablib.grids import DataGrid, Grid
 from stablib.profiles import default_grid
 
 T = TypeVar("T")
+# These hold for every data set alike, since one table measures them all.
+UNIFORM = {"datasets", "per_dataset", "epsilon", "test_steps", "target_accuracy"}
+UNIFORM |= {"points", "protocol_points", "local_points", "strong_points"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
         own = values.get("per_dataset") is not None
         exceptions = {}
         for name, given in grid.per_dataset.items():
-            reject_unknown(given, names_of(grid))
+            reject_unknown(given, [name for name in names_of(grid) if name not in UNIFORM])
             kept = [key for key in given if own or values.get(key) is None]
             exceptions[name] = {key: getattr(overridden(grid, given), key) for key in kept}
         grid = replace(grid, per_dataset=exceptions)
@@ -78,7 +81,10 @@ def overridden(holder: T, values: Mapping[str, Any]) -> T:
     """A copy of a dataclass with the given values, parsed to the types of its fields."""
     types = get_type_hints(type(holder), include_extras=True)
     given = [name for name in names_of(holder) if values.get(name) is not None]
-    return replace(holder, **{name: _parse(name, values[name], types[name]) for name in given})  # type: ignore[type-var]
+    parsed = {name: _parse(name, values[name], types[name]) for name in given}
+    if isinstance(holder, Grid):  # a repeated width or seed would count the same run twice
+        parsed |= {k: tuple(dict.fromkeys(v)) for k, v in parsed.items() if isinstance(v, tuple)}
+    return replace(holder, **parsed)  # type: ignore[type-var]
 
 
 def _parse(name: str, value: Any, kind: Any) -> Any:
@@ -95,11 +101,9 @@ def _parse(name: str, value: Any, kind: Any) -> Any:
         if reading is None or ("bool" not in str(kind) and any(type(i) is bool for i in items)):
             continue
         try:
-            parsed = adapter.validate_python(reading)
+            return adapter.validate_python(reading)
         except ValidationError as error:
             problem = error.errors()[0]["msg"].lower()
-        else:
-            return tuple(dict.fromkeys(parsed)) if isinstance(parsed, tuple) else parsed
     raise ValueError(f"parameter {name!r} cannot be {value!r}: {problem}")
 
 

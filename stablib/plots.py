@@ -79,7 +79,8 @@ def show(figure: Figure, title: str, note: str) -> None:
     """Display a figure under the question that it answers, with its data, scale and seeds below."""
     _share_legend(figure)
     width = figure.get_figwidth()
-    figure.suptitle(title, fontweight="bold", x=0.01, ha="left", parse_math=False)
+    heading = textwrap.fill(title, int(width * 9))
+    figure.suptitle(heading, fontweight="bold", x=0.01, ha="left", parse_math=False)
     caption = textwrap.fill(note, int(width * 16))
     figure.supxlabel(caption, fontsize=8, color="0.35", x=0.01, ha="left", parse_math=False)
     figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.06)

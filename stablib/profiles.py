@@ -49,8 +49,8 @@ CPU_MLPS = MLPGrid(
     widths=(128, 256, 512),
     epochs=150,
     points=500,
-    protocol_points=100,
-    local_points=30,
+    protocol_points=60,
+    local_points=20,
 )
 CPU_VGGS = VGGGrid(
     datasets=("cifar10", "cifar100_subset"),
@@ -101,7 +101,7 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "02": LawGrid(datasets=("mnist5k",), seeds=THREE),
         "03": QUICK_MLPS,
         "05": QUICK_VGGS,
-        "06": _ablation(QUICK_VGGS, sizes=(120,), decays=(1e-2, 0.3)),
+        "06": _ablation(QUICK_VGGS, sizes=(120,), decays=(1e-2, 0.1)),
     },
     "cpu": {
         "01": ToyGrid(),

@@ -23,6 +23,7 @@ class UnsupportedModel(ValueError):
 
 HEADS = {"softmax", "log_softmax", "sigmoid"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
+PICKS = {"getitem", "select"}  # as in x[:, 0], a reshape when there is one value a sample
 COPIES = {"contiguous", "clone", "detach", "to", "float", "double", "type_as"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "alpha_dropout", "feature_dropout"}
 ARITHMETIC = {"add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "neg"}
@@ -65,7 +66,7 @@ def read_chain(model: nn.Module, probe: Tensor, dtype: torch.dtype = torch.float
             output = model(recorder.current)
         if recorder.refusal:
             raise UnsupportedModel(recorder.refusal)
-        if output is not recorder.current:
+        if output is not recorder.current or recorder.was_changed_unseen:
             raise UnsupportedModel(f"the operations inside {type(model).__name__} cannot be seen")
         layers, head = fold(recorder.layers), recorder.head
         while layers and isinstance(layers[-1], Reshape):
@@ -94,11 +95,12 @@ class HeadWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operation_name(func)
-        scores = args[0].clone() if name in HEADS and args else None
+        source: Any = args[0] if args else NotImplemented
+        scores = source.clone() if name in HEADS and args else None
         result = func(*args, **(kwargs or {}))
         if scores is not None:
             self.scores, self.output = scores, result
-        elif name in RESHAPES | COPIES and args and args[0] is self.output:
+        elif source is self.output and (name in COPIES or _reshapes(name, source, result)):
             self.output = result
         return result
 
@@ -110,7 +112,12 @@ class _Recorder(TorchFunctionMode):
         self.path = {id(probe): probe}  # holding the tensors keeps their ids unique
         self.layers: list[Layer] = []
         self.head: str | None = None
-        self.refusal = ""
+        self.refusal, self.version = "", probe._version
+
+    @property
+    def was_changed_unseen(self) -> bool:
+        """TorchScript and extensions can write into a tensor without passing through here."""
+        return self.current._version != self.version
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operation_name(func)
@@ -118,25 +125,30 @@ class _Recorder(TorchFunctionMode):
         lends_type = name in ("to", "type_as") and inputs and args[0] is not inputs[0]
         if self.refusal or not inputs or name in METADATA or lends_type:
             return func(*args, **kwargs)
-        before = tuple(self.current.shape)
+        before, unseen = tuple(self.current.shape), self.was_changed_unseen
         result = func(*args, **kwargs)
         try:
+            if unseen:
+                raise UnsupportedModel("follows a change in place that cannot be seen")
             if len(inputs) > 1 or inputs[0] is not self.current:
                 raise UnsupportedModel("branches the graph, as a skip connection does")
             if not isinstance(result, Tensor) or result.dtype != self.current.dtype:
                 raise UnsupportedModel("reads or converts the values on the input's path")
             if result.shape[:1] != before[:1] or "out" in kwargs:
                 raise UnsupportedModel("does not treat each sample by itself")
-            self.layers += self._layers(func, args, kwargs, before[1:], tuple(result.shape[1:]))
+            self.layers += self._layers(func, args, kwargs, before[1:], result)
             self.current = self.path[id(result)] = result
+            self.version = result._version
         except UnsupportedModel as problem:  # not raised here: the model's code might catch it
             self.refusal = f"the operation `{name}` in {_running_module()} {problem}"
         return result
 
     def _layers(
-        self, func: Any, args: Any, kwargs: Any, shape: Shape, out_shape: Shape
+        self, func: Any, args: Any, kwargs: Any, shape: Shape, result: Tensor
     ) -> list[Layer]:
-        name, x = operation_name(func), self.current
+        name, x, out_shape = operation_name(func), self.current, tuple(result.shape[1:])
+
+        reshapes = _reshapes(name, x, result)
 
         def given(**defaults: Any) -> list[Any]:
             values = defaults | dict(zip(defaults, args[1:], strict=False)) | kwargs
@@ -144,14 +156,14 @@ class _Recorder(TorchFunctionMode):
 
         if name in COPIES and args[0] is x:
             return []
-        if self.head and name not in RESHAPES:
+        if self.head and not reshapes:
             raise UnsupportedModel(f"follows a {self.head}, which is understood only at the end")
         operands = args[:2] if name in ARITHMETIC else args[:1] if name in DIVISIONS else ()
         if any(operand is x for operand in operands):
             return [self._scale(func, args, kwargs, shape, out_shape)]
         if not args or args[0] is not x:
             raise UnsupportedModel("has no known Lipschitz bound")
-        if name in RESHAPES:
+        if reshapes:
             return [Reshape(out_shape)] if out_shape != shape else []
         if name in DROPOUTS and not kwargs.get("training", given(p=0, train=True)[1]):
             return []
@@ -215,6 +227,12 @@ class _Recorder(TorchFunctionMode):
 
         shift = at(0.0)
         return Scale(at(1.0) - shift, shift, shape)
+
+
+def _reshapes(name: str, before: Any, after: Any) -> bool:
+    if name in PICKS:
+        return before.numel() == len(before) == after.numel() and after.ndim > 0
+    return name in RESHAPES
 
 
 def pair(value: Any) -> Shape:

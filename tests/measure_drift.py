@@ -12,12 +12,11 @@ from pathlib import Path
 import nbformat
 from output_check import NUMBER, differences, form, visible, words
 
-from stablib.runner import execute, notebook_path
+from stablib.runner import CHAIN, execute, notebook_path
 
 SAFETY = 3
-NOTEBOOKS = ("01", "02", "03", "04", "05", "06", "07")
 VARIANTS = (
-    {"OMP_NUM_THREADS": "1"},
+    {"OMP_NUM_THREADS": "2"},
     {
         "ATEN_CPU_CAPABILITY": "default",
         "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -52,7 +51,7 @@ def record(reruns):
 
 
 if __name__ == "__main__":
-    reruns = {step: [] for step in sys.argv[1:] or NOTEBOOKS}
+    reruns = {step: [] for step in sys.argv[1:] or CHAIN}
     with tempfile.TemporaryDirectory() as scratch:
         for number, variant in enumerate(VARIANTS):
             folders = {"STABLIB_STORE": f"{scratch}/{number}", "STABLIB_OUT": f"{scratch}/out"}

@@ -25,6 +25,9 @@ def cnn():
         nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(200, 3))
 def flat(): return nn.Linear(432, 3)
 def grey(): return nn.Sequential(nn.Conv2d(1, 3, 16), nn.Flatten())
+class Lenet(nn.Conv2d):
+    def __init__(self): super().__init__(1, 3, 16)
+    def forward(self, x): return super().forward(x).view(-1, 3)
 def tabular(): return nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))
 """
 RANDOM = np.random.default_rng(0)
@@ -183,7 +186,10 @@ def test_tensor_files_and_flat_images_with_channels_last():
         assert torch.equal(test.x, X) and (test.y is None) != isinstance(content, tuple)
 
 
-def test_grey_images_in_every_shape():
+@pytest.mark.parametrize(
+    "values", [{"model": "nets.py:Lenet"}, {"model": "nets.py:grey", "shape": ["1", "16", "16"]}]
+)
+def test_grey_images_in_every_shape(values):
     grey = RANDOM.integers(256, size=(4, 16, 16), dtype=np.uint8)
     for x in (
         grey,
@@ -194,7 +200,7 @@ def test_grey_images_in_every_shape():
     ):
         np.savez("data.npz", x=x)
         assert torch.equal(
-            case(model="nets.py:grey", data="data.npz").test.x,
+            case(data="data.npz", **values).test.x,
             torch.from_numpy(grey[:, None]) / 255,
         )
 
@@ -280,7 +286,7 @@ def test_data_too_large_for_memory_is_refused_unread():
 
 def test_normalisation_is_part_of_the_model(trained):
     torch.save(trained.state_dict(), "w.pt")
-    opened = case(weights="w.pt", mean=["0.1", "0.2", "0.3"], std="0.5", limit=4)
+    opened = case(weights="w.pt", mean=["0.1", "0.2", "0.3"], std=["0.5"] * 3, limit=4)
     x, model = opened.test.x, opened.subjects[0].model.eval()
     assert torch.equal(x, X[opened.test.rows]) and len(x) == 4 and opened.box == (0, 1)
     assert torch.allclose(

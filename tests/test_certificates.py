@@ -140,6 +140,13 @@ def test_unknown_operations_are_refused_by_name(name):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_hidden_change_in_place_is_refused():
+    model = nn.Sequential(lin(), torch.jit.script(nn.LeakyReLU(5.0, inplace=True)), lin())
+    with pytest.raises(UnsupportedModel, match="cannot be seen"):
+        certified_radius(model, torch.ones(3, 2))
+
+
 def test_the_local_method_names_what_it_cannot_take():
     with pytest.raises(UnsupportedModel, match="tanh"):
         certified_radius(around(nn.Tanh())(), torch.randn(2, 4), method="local")

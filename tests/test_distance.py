@@ -47,7 +47,14 @@ def test_closed_form_whatever_the_scale_of_the_scores(model, wrap):
 
 
 @pytest.mark.parametrize(
-    "tail", [[], [nn.Sigmoid()], [nn.Flatten(0)], [nn.Sigmoid(), nn.Flatten(0)]]
+    "tail",
+    [
+        [],
+        [nn.Sigmoid()],
+        [nn.Flatten(0)],
+        [nn.Sigmoid(), nn.Flatten(0)],
+        [Forward(lambda s, x: x.sigmoid()[:, 0])],
+    ],
 )
 def test_one_output_is_read_by_its_sign(tail):
     model = nn.Sequential(linear([[3, 4]], [-1]), *tail)

@@ -1,11 +1,13 @@
 import ast
 
 import nbformat
+import pandas as pd
 import pytest
 import torch
 
 from stablib.audit.options import Options
 from stablib.cli import main
+from stablib.lab import checked_lab, open_lab
 from stablib.parameters import names_of, parameter_names, resolve
 from stablib.profiles import GRIDS
 from stablib.runner import CHAIN, notebook_path
@@ -66,6 +68,20 @@ def test_the_paper_profile_is_the_papers_protocol():
 def test_a_users_value_overrides_the_profiles_exceptions():
     grid = resolve("03", {"profile": "paper", "widths": "8", "sam": "false"})[1]
     assert {(run.width, run.sharpness) for run in grid.main_runs()} == {(8, "none")}
+
+
+def test_a_cluster_needs_no_gpu_on_its_login_node():
+    lab = checked_lab("05", {"executor": "slurm"})
+    assert lab.as_trained(lab.grid.runs()[0]).mixed_precision
+    assert torch.ones(1, device=lab.local_device) == 1
+
+
+def test_tables_of_another_grid_are_not_kept(tmp_path):
+    lab = open_lab("04", {"out_dir": str(tmp_path)})[0]
+    lab.table("old", lambda: pd.DataFrame({"a": [1]}))
+    for widths, kept in ((None, True), ("8", False)):
+        open_lab("04", {"out_dir": str(tmp_path), "widths": widths})
+        assert (tmp_path / "tables" / "old.csv").exists() == kept
 
 
 def test_dry_run_needs_no_data_and_writes_nothing(tmp_path, capsys):

@@ -55,6 +55,8 @@ def open_case(options: Options) -> Case:
             raise ValueError(
                 "--data and --train-data name different classes; list them with --classes"
             )
+        if torch.equal(train.x, test.x):
+            notes.append("The training and test samples are the same, so the gaps mean nothing.")
     parts = [test, train] if train else [test]
     box = _box(options, parts, notes)
     if options.mean or options.std:

@@ -12,11 +12,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.export.passes import move_to_device_pass
 
 from stablib.audit.options import Options
 from stablib.audit.weights import archive_holds, load_weights, read_checkpoint
 from stablib.specs import run_from
 from stablib.store import open_store
+from stablib.sweep import choose_device
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,9 @@ def load_subjects(options: Options) -> list[Subject]:
     if not options.weights:
         return [base]
     subjects = []
-    names = [Path(source).name for source in options.weights]
-    for source, name in zip(options.weights, names, strict=True):
+    sources = list(dict.fromkeys(options.weights))
+    names = [Path(source).name for source in sources]
+    for source, name in zip(sources, names, strict=True):
         name = source if names.count(name) > 1 else name
         if source.startswith("run:"):
             subjects.append(_load_model(source, options))
@@ -55,7 +58,7 @@ def _load_model(source: str, options: Options) -> Subject:
         name = f"{run_from(record['settings'])} ({entry.key[:6]})"
         return Subject(name, model, tuple(record["sample_shape"]))
     if path.is_file() and (path.suffix == ".pt2" or archive_holds(path, "archive_format")):
-        return _exported(path)
+        return _exported(path, choose_device(options.device))
     if path.is_file() and path.suffix != ".py":
         read_checkpoint(path)  # a whole pickled model is refused here, with its conversion
     if path.is_file() or ":" not in source:
@@ -101,7 +104,7 @@ def _import(location: str) -> Any:
     return module
 
 
-def _exported(path: Path) -> Subject:
+def _exported(path: Path, device: torch.device) -> Subject:
     try:
         # torch.export.load would otherwise fall back on full unpickling.
         with (
@@ -116,12 +119,13 @@ def _exported(path: Path) -> Subject:
             f"({str(error).splitlines()[0][:120]}). Export it again with PyTorch "
             f"{torch.__version__}."
         ) from error
+    program = move_to_device_pass(program, device)  # `.to` would miss devices inside the graph
     example = next(node for node in program.graph.nodes if node.name == name).meta["val"]
     batch, *sample = example.shape
     shape = tuple(sample) if all(isinstance(size, int) for size in sample) else ()
     model = program.module(check_guards=False)
     model.validate_inputs = False  # type: ignore[assignment]  # it would insist on the batch size
-    if not isinstance(batch, int) or not shape or _takes_any_batch(model, example):
+    if not isinstance(batch, int) or not shape or _takes_any_batch(model, example, device):
         return Subject(path.name, model, shape)
     note = (
         f"{path.name} is fixed to batches of {batch}; a dynamic batch axis would allow "
@@ -131,10 +135,10 @@ def _exported(path: Path) -> Subject:
 
 
 @torch.no_grad()
-def _takes_any_batch(model: nn.Module, example: Tensor) -> bool:
+def _takes_any_batch(model: nn.Module, example: Tensor, device: torch.device) -> bool:
     """Most graphs that were exported at one batch size never use that size."""
     size, *shape = example.shape
-    x = torch.rand(2 * size + 1, *shape, dtype=example.dtype, device=example.device)
+    x = torch.rand(2 * size + 1, *shape, dtype=example.dtype, device=device)
     try:
         return torch.allclose(model(x)[:size], model(x[:size]), rtol=1e-3, atol=1e-4)
     except RuntimeError:

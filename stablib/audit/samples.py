@@ -47,6 +47,11 @@ def load_samples(
     x, picture = _as_the_model_takes_it(x, model, shape, options.layout, notes)
     classes = prepare(model, x)[0].classes
     labels, names = _class_indices(None if options.no_labels else source.y, classes, options, notes)
+    if source.files and labels is not None and len(names) > 10 and names[10] == "10":
+        notes.append(
+            "Folder names were read as class numbers. torchvision's ImageFolder orders them as "
+            "text (0, 1, 10, 11, 2, ...); if the model was trained so, list them with --classes."
+        )
     if len(source.rows) < source.total:
         notes.append(
             f"{len(source.rows)} of the {source.total} {split} samples were drawn at random."
@@ -159,13 +164,15 @@ def _as_the_model_takes_it(
 
 
 def _failure(model: nn.Module, x: Tensor) -> str | None:
+    """Tries two rows, since a convolution would take one grey image for an unbatched one."""
     try:
         with torch.no_grad():
-            output = model(x[:1].to(next(model.parameters(), x), copy=True))
+            output = model(x[[0, 0]].to(next(model.parameters(), x)))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         return str(error).splitlines()[0]
-    flat = not isinstance(output, Tensor) or (output.ndim <= 2 and output.shape[:1] in ((1,), ()))
-    return None if flat else f"its output has shape {tuple(output.shape)}"
+    if isinstance(output, Tensor) and (output.ndim > 2 or output.shape[:1] != (2,)):
+        return f"its output for two samples has shape {tuple(output.shape)}"
+    return None
 
 
 def _unflattened(planar: Tensor, notes: list[str]) -> Tensor:

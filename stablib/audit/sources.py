@@ -88,7 +88,9 @@ def _choose_keys(
     if options.keys and set(options.keys) <= set(keys):
         return list(options.keys)
     lowered = {key.lower(): key for key in keys}
-    parts = ("test", "", "val", "train") if split == "test" else ("train", "")
+    parts = (
+        ("test", "", "val", "valid", "validation", "train") if split == "test" else ("train", "")
+    )
     for part in () if options.keys else parts:
         inputs, labels = (
             [

@@ -131,7 +131,8 @@ def _header_and_rows(path: Path, lines: Lines, notes: list[str]) -> tuple[list[s
     start = next(i for i in full if is_data(lines[i][1]))
     counting = [cell for cell in lines[start][1] if _looks_numeric(cell)]
     if len(counting) > 2 and counting == [str(i) for i in range(len(counting))]:
-        start += 1  # the column names that pandas makes up
+        notes.append(f"Line {lines[start][0]} counts from 0, and was taken for column names.")
+        start += 1
     at = max((i for i in full if i < start), default=None)
     named = [] if at is None else lines[at][1]
     skipped = start if at is None else at

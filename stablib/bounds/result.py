@@ -44,7 +44,7 @@ class Bound:
         return [
             *(f"does not apply: needs {condition}" for condition in self.unmet),
             *["shape only: the constant is unknown"] * self.shape_only,
-            *[f"vacuous: {self.trivial:g} is trivial"] * self.vacuous,
+            *[f"vacuous: the trivial bound is {self.trivial:.3g}"] * self.vacuous,
         ]
 
     def __float__(self) -> float:

@@ -184,23 +184,26 @@ def robust_error(
     clean_scores, predicted = classifier.scores_and_labels(x)
     rivals = rival_scores(clean_scores, y).topk(min(targets, classifier.classes - 1)).indices
     broken = predicted != y
-    for restart in range(restarts):
-        for target in rivals.T:
-            standing = (~broken).nonzero()[:, 0]
-            if len(standing) == 0:
-                return 1.0
-            for part in batches(x[standing]):
+    for target in rivals.T:
+        clean_gap = score_gap(lambda _: clean_scores, y, target, x)
+        hopeful = ~broken
+        for restart in range(restarts):
+            standing = (hopeful & ~broken).nonzero()[:, 0]
+            for part in batches(x[standing]) if len(standing) else ():
                 i = standing[part]
                 start = threat.random_points(x[i], generator) if restart else x[i]
                 gap = functools.partial(score_gap, scores, y[i], target[i])
-                broken[i] = classifier.labels(_descend(gap, x[i], start, threat, steps)) != y[i]
+                points, lowest = _descend(gap, x[i], start, threat, steps)
+                broken[i] = classifier.labels(points) != y[i]
+                # A new start is worth its cost where this one came close, or never got going.
+                hopeful[i] = (lowest < 0.3 * clean_gap[i]) | (lowest > 0.99 * clean_gap[i])
     return int(broken.sum()) / len(x)
 
 
 def _descend(
     gap: Callable[[Tensor], Tensor], x: Tensor, start: Tensor, threat: Threat, steps: int
-) -> Tensor:
-    """The point of lowest gap seen, with steps that shrink from the ball's width to nothing."""
+) -> tuple[Tensor, Tensor]:
+    """The best point seen and its gap, with steps that shrink from the ball's width to nothing."""
     project = threat.projection(x)
     points = best = project(start.clone())
     lowest = x.new_full((len(x),), math.inf)
@@ -210,7 +213,7 @@ def _descend(
         lowest = torch.minimum(lowest, value)
         size = 2 * threat.epsilon * (1 - step / steps) ** 2
         points = project(points.add_(threat.steepest(gradient), alpha=-size))
-    return best
+    return best, lowest
 
 
 def _lengths(x: Tensor) -> Tensor:

@@ -56,10 +56,26 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_(min=1e-7)
     if x.is_cuda or cpu_has_bfloat16():
         x = x.bfloat16()
+    elif x.shape[1] >= 256 and torch.get_num_threads() == 1 and x.is_cpu and x.isfinite().all():
+        return _on_the_spectrum(x, steps)
     for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _on_the_spectrum(x: Tensor, steps: int) -> Tensor:
+    """The same polynomial, applied to the singular values themselves.
+
+    This takes about half the arithmetic, but unlike matrix products it gains little from threads.
+    """
+    a, b, c = NEWTON_SCHULZ
+    squares, vectors = torch.linalg.eigh(x @ x.mT)
+    squares, gain = squares.clamp_(min=0), torch.ones_like(squares)
+    for _ in range(steps):
+        now = squares * gain**2
+        gain *= a + b * now + c * now**2
+    return vectors * gain[:, None] @ (vectors.mT @ x)
 
 
 @functools.cache

@@ -46,6 +46,18 @@ def test_muon_agrees_with_pytorch(shape):
         assert (a - b).norm() < 8 * torch.finfo(torch.bfloat16).eps * b.norm()
 
 
+@pytest.mark.parametrize("rank", [0, 10, 256])
+def test_one_thread_orthogonalises_as_many_do(rank, monkeypatch):
+    monkeypatch.setattr(optim, "cpu_has_bfloat16", lambda: False)
+    gradient = torch.randn(2, 256, rank) / torch.arange(1, rank + 1) @ torch.randn(2, rank, 300)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    exact = optim.orthogonalise(gradient.double())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    error = (optim.orthogonalise(gradient) - exact).norm()
+    assert error <= 2 * torch.finfo(torch.bfloat16).eps * exact.norm()
+    assert optim.orthogonalise(gradient * torch.nan).isnan().all()  # divergence is no exception
+
+
 @pytest.mark.parametrize(
     ("model", "hidden"), [(models.mlp(5, 4, 4, 3), 3), (models.vgg(11, 1 / 16), 7)]
 )

@@ -28,8 +28,9 @@ MLP = MLPRun(
     dataset="noisy_sphere", n=400, depth=3, width=8, epochs=2, batch_size=50, target_accuracy=1
 )
 ACCURACIES = Measurement(measurements.accuracies)
-SWEEP = """import pickle, sys, torch
+SWEEP = """import pickle, signal, sys, torch
 from stablib.sweep import run_locally
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 torch.set_num_threads(1)
 run_locally(pickle.load(sys.stdin.buffer), [torch.device("cpu")])"""
 

@@ -1,6 +1,7 @@
 """Executed notebooks as self-contained HTML: no scripts, no fonts and no requests."""
 
 import copy
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,9 +88,17 @@ def markdown_to_html(source: str) -> str:
     """Mathematics becomes MathML, which browsers draw by themselves."""
     markdown = mistune.create_markdown(escape=False, plugins=["table", "math"])
     assert markdown.renderer is not None
-    markdown.renderer.register("inline_math", lambda _, text: convert(text))
-    markdown.renderer.register("block_math", lambda _, text: convert(text, display="block"))
+    markdown.renderer.register("inline_math", lambda _, text: _mathml(text, "inline"))
+    markdown.renderer.register("block_math", lambda _, text: _mathml(text, "block"))
     return str(markdown(source))
+
+
+def _mathml(latex: str, display: str) -> str:
+    """With TeX's spacing: room around a function's name, and none around / | ‖ and ∞."""
+    markup = convert(latex, display=display)
+    markup = re.sub(r"<mi>(ln|exp)</mi>", r'<mo lspace="0.17em" rspace="0.17em">\1</mo>', markup)
+    tight = r"<mo([^>]*>&#x0(?:002F|007C|2016|221E);)"
+    return re.sub(tight, r'<mo lspace="0" rspace="0"\1', markup)
 
 
 def tidied(notebook: Any) -> Any:

@@ -67,7 +67,6 @@ class MLPGrid(DataGrid):
     sam: bool = False
     asam: bool = False
     compare_sam: bool = False  # also train the first depth with SAM switched the other way
-    compare_widths: Counts | None = None  # at these widths only; None for all
     points: PositiveInt | None = None  # attacked per split; None for all
     protocol_points: PositiveInt | None = None  # the same for the paper's slower protocol
     local_points: PositiveInt = 100  # certified locally per split, which costs far more
@@ -88,7 +87,6 @@ class MLPGrid(DataGrid):
             for name, g in self.parts()
             if g.compare_sam
             for run in g._runs(name, g.depths[:1], "sam" if g.sharpness == "none" else "none")
-            if run.width in (g.compare_widths or g.widths)
         ]
 
     def _runs(self, dataset: str, depths: tuple[int, ...], sharpness: str) -> list[Run]:

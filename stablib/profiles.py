@@ -44,35 +44,32 @@ QUICK_VGGS = VGGGrid(
 
 CPU_MLPS = MLPGrid(
     datasets=("mnist", "cifar10"),
-    per_dataset={
-        "mnist": {"compare_sam": True, "compare_widths": (128, 256)},
-        "cifar10": {"n": 5000, "widths": (64, 128, 256)},
-    },
+    per_dataset={"mnist": {"compare_sam": True}, "cifar10": {"n": 5000}},
     seeds=THREE,
     widths=(128, 256, 512),
     epochs=150,
-    points=300,
-    protocol_points=30,
-    local_points=10,
+    points=500,
+    protocol_points=60,
+    local_points=20,
 )
 CPU_VGGS = VGGGrid(
     datasets=("cifar10", "cifar100_subset"),
-    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (200,)}},
+    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (800,)}},
     seeds=THREE,
     depths=(11, 13),
     width=0.25,
-    sizes=(100, 200, 400),
+    sizes=(200, 400, 800),
     epochs=50,
     batch_size=50,
     lr=0.01,  # at 0.05, adversarial training of VGG-13 does not fit within so few steps
     step_size=4 / 255,
     attack_steps=3,
     test_steps=20,
-    points=200,
+    points=300,
     strong_points=100,
 )
 CPU_DECAY = _ablation(
-    replace(CPU_VGGS, datasets=("cifar10",), per_dataset={}, depths=(11,), sizes=(100,)),
+    replace(CPU_VGGS, datasets=("cifar10",), per_dataset={}, depths=(11,), sizes=(250,)),
     epochs=60,
     lr=0.05,  # decay acts through rate × steps, and there are few steps
     decays=(3e-3, 1e-2, 5e-2),

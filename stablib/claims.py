@@ -6,7 +6,7 @@ paper predicts it to be positive. The verdict follows from its 95% interval over
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -85,18 +85,23 @@ def _by_depth(rows: pd.DataFrame, effect: Callable[[pd.DataFrame], float]) -> fl
 
 
 def _paper_a(table: pd.DataFrame) -> Iterator[Claim]:
-    for bound, name in (("attack", "S(f)"), ("co-stability", "Normalised co-stability")):
+    for bound, name, method in (
+        ("attack", "S(f)", "by the boundary search"),
+        ("co-stability", "Normalised co-stability", "with BatchNorm folded; see notebook 4"),
+    ):
         rows = table[(table["split"] == "test") & (table["bound"] == bound)]
         rows = rows.assign(y=100 * np.log(rows["mean"]), x=np.log2(rows["width"]))
         yield _claim(
             "A", f"{name} rises with width", "Figure A.1",
-            "growth per doubling of width (%, in logarithms)", rows,
+            f"growth per doubling of width (%, in logarithms), {method}", rows,
             lambda seed: _by_depth(seed, lambda part: _slope(part["x"], part["y"])),
         )  # fmt: skip
-        yield _claim(
+        correlation = _claim(
             "A", f"{name} rises with test accuracy", "“correlate strongly”",
-            "correlation across widths, at equal depth", rows, _correlation,
+            "correlation across widths, at equal depth; interval cut at ±1", rows, _correlation,
         )  # fmt: skip
+        low, high = np.clip([correlation.low, correlation.high], -1, 1)
+        yield replace(correlation, low=low, high=high)
         yield _claim(
             "A", f"{name} saturates", "Figure A.1",
             "growth at the first width step less that at the last (%); undefined without growth",

@@ -62,6 +62,21 @@ def _infinite(values: np.ndarray) -> int:
     return int(np.isinf(values).sum())
 
 
+@isolated
+def batch_norm_readings(model: nn.Sequential, data: Data, points: int | None) -> Rows:
+    """Normalised co-stability on test points, with BatchNorm folded into L and with it left out.
+
+    The second is no certificate, since that L belongs to another function.
+    """
+    classifier, x = prepare(model, data.test.head(points).x)
+    gap = float(margins(*classifier.scores_and_labels(x)).mean())
+    bare = nn.Sequential(*(layer for layer in model if not isinstance(layer, nn.BatchNorm1d)))
+    return [
+        {"reading": reading, "mean": gap / lipschitz_bound(chain, x.shape[1:])}
+        for reading, chain in (("folded", model), ("left out", bare))
+    ]
+
+
 def radius_grid_protocol(
     model: nn.Module, data: Data, points: int | None, radii: Sequence[float] = PAPER_RADII
 ) -> Rows:

@@ -13,7 +13,7 @@ import seaborn as sns
 from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
 # The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
@@ -22,15 +22,15 @@ COLOURS = {
     for colour, names in (
         (BLUE, ["certified", "local", "standard", "lower bound"]),
         (RED, ["attacked", "attack", "adversarial", "measured"]),
-        (ORANGE, ["paper", "co-stability"]),
-        (GREY, ["spectral"]),
+        (ORANGE, ["paper", "co-stability", "folded"]),
+        (GREY, ["spectral", "left out"]),
         (GREEN, ["eclipse"]),
         (SKY, ["tuned"]),
         ("0.2", ["upper bound"]),
     )
     for name in names
 }
-VARIABLES = {"d", "curve", "bound", "split", "training", "model"}
+VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth"}
 
 
 def use_theme() -> None:
@@ -65,9 +65,14 @@ def lines(
         shades = sns.color_palette("crest", len(levels))
         known = all(level in COLOURS for level in levels)
         options.setdefault("palette", COLOURS if known else dict(zip(levels, shades, strict=True)))
-    options = {"marker": "o", "errorbar": "sd", **options}
+    marker = "o" if table[x].nunique() <= 15 else None  # more would hide the lines
+    options = {"marker": marker, "errorbar": "sd", **options}
     sns.lineplot(table, x=x, y=y, hue=hue, ax=axes, **options)
     axes.set(**{f"{axis}scale": "log" for axis in log})
+    if "y" in log and table[y].min() >= 0.01 and table[y].max() < 100 * table[y].min():
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_locator(NullLocator())
     if x == "epoch":
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     elif (ticks := sorted(table[x].unique())) and len(ticks) <= 7:
@@ -114,6 +119,7 @@ def _share_legend(figure: Figure) -> None:
 def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
     """Display every row and column of a table. Its text is escaped."""
     options = {"index": False, "float_format": lambda v: format(v, form), "na_rep": "undefined"}
+    table = table.rename_axis(columns=None)  # a pivot's name would head an empty column
     with pd.option_context("display.max_colwidth", None):
         markup, text = table.to_html(border=0, **options), table.to_string(**options)
     display({"text/html": markup, "text/plain": text}, raw=True)

@@ -1,4 +1,5 @@
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -49,7 +50,9 @@ def test_trends_with_width(tmp_path, powers, verdict):
             ("attack", "co-stability"), enumerate(powers), (4, 8, 16)
         )
     ]
-    verdicts = judged(tmp_path, "stability", rows)["verdict"]
+    claims = judged(tmp_path, "stability", rows)
+    verdicts = claims["verdict"]
+    assert not (claims.loc["S(f) rises with test accuracy", ["low", "high"]].abs() > 1).any()
     assert verdicts["S(f) rises with width"] == verdicts["S(f) rises with test accuracy"] == verdict
     assert (verdicts["S(f) saturates"] == "supported") == (verdict == "supported")
 
@@ -90,3 +93,10 @@ def test_w_uses_each_trainings_own_margin_and_needs_it_positive(tmp_path, robust
     assert claim["verdict"] == verdict and claim["ours"] == approx(
         2 if robust_margin > 0 else np.nan, abs=0.01, nan_ok=True
     )
+
+
+def test_the_published_claims_follow_from_the_published_tables():
+    report = Path(__file__).parents[1] / "reports" / "cpu"
+    published, computed = pd.read_csv(report / "claims.csv"), claims_table(report / "tables")
+    assert len(published) >= 12
+    pd.testing.assert_frame_equal(published, computed, check_dtype=False, rtol=1e-4)

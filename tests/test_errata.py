@@ -66,6 +66,9 @@ def test_batch_norm_gain():
     model = nn.Sequential(lin(), nn.BatchNorm1d(2, eps=1e-12), nn.ReLU(), lin())
     model[1].weight.data.fill_(10)
     assert stablib.lipschitz_bound(model, (2,)) == approx(10)  # the two matrices have norm 1
+    split = Split(torch.tensor([[3.0, 1.0]]), torch.zeros(1).long())
+    rows = measurements.batch_norm_readings(model.eval(), Data("toy", split, split, 2), None)
+    assert {row["reading"]: row["mean"] for row in rows} == approx({"folded": 3, "left out": 30})
 
 
 def test_kappa():

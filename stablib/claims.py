@@ -19,7 +19,8 @@ RULE = (
     "Each effect is signed so that the paper predicts it to be positive. It is computed once per "
     "seed, and a 95% Student-t interval is taken over the seeds (an F interval for a ratio of "
     "variances). An interval above 0 is supported, one below 0 is contradicted, and anything else, "
-    "or fewer than two seeds, is inconclusive. No correction is made for the number of claims."
+    "or fewer than two seeds, is inconclusive. No correction is made for the number of claims. "
+    "All seeds share their training and test images, so the intervals leave out that sampling."
 )
 PAPER_DECAY_LIMIT = 1e-2
 Interval = tuple[float, float, float]

@@ -70,7 +70,7 @@ CPU_VGGS = VGGGrid(
 )
 CPU_DECAY = _ablation(
     replace(CPU_VGGS, datasets=("cifar10",), per_dataset={}, depths=(11,), sizes=(250,)),
-    epochs=60,
+    epochs=200,  # at 60, not every seed fits its training set even without decay
     lr=0.05,  # decay acts through rate × steps, and there are few steps
     decays=(3e-3, 1e-2, 5e-2),
 )

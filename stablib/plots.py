@@ -13,7 +13,7 @@ import seaborn as sns
 from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
 # The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
@@ -39,6 +39,7 @@ def use_theme() -> None:
         {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92"}
     )
     plt.rcParams.update({"legend.frameon": False, "figure.max_open_warning": 0})
+    plt.rcParams["axes.formatter.min_exponent"] = 3  # log axes read 0.6, not 6×10⁻¹
 
 
 def panels(columns: int, rows: int = 1, height: float = 3.1, **options: Any) -> tuple[Figure, Any]:
@@ -69,10 +70,6 @@ def lines(
     options = {"marker": marker, "errorbar": "sd", **options}
     sns.lineplot(table, x=x, y=y, hue=hue, ax=axes, **options)
     axes.set(**{f"{axis}scale": "log" for axis in log})
-    if "y" in log and table[y].min() >= 0.01 and table[y].max() < 100 * table[y].min():
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_locator(NullLocator())
     if x == "epoch":
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     elif (ticks := sorted(table[x].unique())) and len(ticks) <= 7:

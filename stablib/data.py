@@ -90,18 +90,24 @@ class Data:
         return replace(self, train=train, test=test)
 
 
-def load_data(name: str, folder: Path, n: int | None = None, side: int | None = None) -> Data:
+def load_data(
+    name: str, folder: Path, n: int | None = None, side: int | None = None, seed: int | None = None
+) -> Data:
     """A data set by name.
 
     Args:
         folder: where downloads are looked for and kept.
         n: keep a class-balanced subset of the training set. Smaller subsets lie in larger ones.
         side: pad images with zeros to this height and width.
+        seed: draw the subset at random, instead of taking the first samples of each class.
     """
     data = _whole(name, Path(folder))
     train, test = data.train, data.test
     if n is not None and n != len(train):
-        rows = balanced_rows(train.y, n)
+        rows = torch.arange(len(train), device="cpu")
+        if seed is not None:  # RandomState, because NumPy promises never to change its stream
+            rows = torch.from_numpy(np.random.RandomState(seed).permutation(len(train)))
+        rows = rows[balanced_rows(train.y[rows], n)]
         train = Split(train.x[rows], train.y[rows])
     if side is not None and (border := (side - train.x.shape[-1]) // 2):
         train, test = (Split(F.pad(s.x, [border] * 4), s.y) for s in (train, test))

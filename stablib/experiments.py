@@ -62,7 +62,8 @@ class Job:
 
     @property
     def data(self) -> Data:
-        return _shared_data(self.run.dataset, self.data_dir, self.run.n, self.run.side)
+        run, seed = self.run, self.run.seed if self.run.draw_subset else None
+        return _shared_data(run.dataset, self.data_dir, run.n, run.side, seed)
 
     @property
     def entry(self) -> Entry:

@@ -10,6 +10,9 @@ from torch import nn
 from stablib import models
 from stablib.data import DATASETS
 
+# Left out of a run's key while they are off, so that stored runs without them keep their keys.
+OPTIONAL_SETTINGS = {"draw_subset"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
@@ -25,6 +28,7 @@ class Run:
     batch_size: int
     lr: float
     mixed_precision: bool = False  # bfloat16 in the forward passes of training
+    draw_subset: bool = False  # the seed chooses the n samples too, instead of taking the first
 
     def __post_init__(self) -> None:
         if self.dataset not in DATASETS:
@@ -40,7 +44,8 @@ class Run:
                 raise ValueError(f"{name} must be at least {bound}, not {getattr(self, name)}")
 
     def settings(self) -> dict[str, Any]:
-        return {"kind": self.kind, **asdict(self)}
+        given = {k: v for k, v in asdict(self).items() if v or k not in OPTIONAL_SETTINGS}
+        return {"kind": self.kind, **given}
 
     def build(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         """The untrained model for this seed. The global random state is left as it was."""
@@ -122,8 +127,20 @@ class VGGRun(Run):
     def rate(self, epoch: int) -> float:
         return self.lr * 0.1 ** ((epoch >= self.epochs / 2) + (epoch >= self.epochs * 3 / 4))
 
+    @property
+    def tau(self) -> float:
+        """How far decay acts: a weight that the loss does not defend shrinks by about exp(-τ)."""
+        steps = len(batch_starts(self.n or DATASETS[self.dataset].size, self.batch_size))
+        rates = steps * sum(map(self.rate, range(self.epochs)))
+        return self.weight_decay / (1 - self.momentum) * rates
+
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         return models.vgg(self.depth, self.width, sample_shape[0], classes)
+
+
+def batch_starts(samples: int, batch_size: int) -> range:
+    """BatchNorm cannot train on one sample, so a last batch of one joins the batch before it."""
+    return range(0, samples - 1, batch_size)
 
 
 def run_from(settings: dict[str, Any]) -> Run:

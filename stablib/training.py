@@ -12,9 +12,10 @@ from torch.nn import functional as F
 from stablib.attacks import Threat, ascend
 from stablib.classifier import batches
 from stablib.data import Data, Split, crop_and_flip
+from stablib.layers import Conv, Dense
 from stablib.optim import adam_and_muon, sam_backward
 from stablib.rearranged import tuned_for_gradients
-from stablib.specs import MLPRun, Run, VGGRun
+from stablib.specs import MLPRun, Run, VGGRun, batch_starts
 from stablib.tracing import read_chain
 
 RECIPE_VERSION = 1  # part of every run's key: raise it when a change here alters trained weights
@@ -61,8 +62,7 @@ class Trainer:
         if isinstance(self.run, VGGRun):
             self.optimisers[0].param_groups[0]["lr"] = self.run.rate(epoch)
         order = torch.randperm(len(x), generator=generator, device=x.device)
-        # BatchNorm cannot train on one sample, so a last batch of one joins the batch before it.
-        cuts = list(range(self.run.batch_size, len(x) - 1, self.run.batch_size))
+        cuts = list(batch_starts(len(x), self.run.batch_size)[1:])
         total = x.new_zeros(())
         for rows in order.tensor_split(cuts):
             total += self.step(x[rows], y[rows], generator) * len(rows)
@@ -70,6 +70,8 @@ class Trainer:
         line = {"epoch": epoch + 1, "loss": float(total) / len(x)}
         if isinstance(self.run, MLPRun):
             line["accuracy"] = accuracy(self.model, self.train)
+        elif epoch + 1 in norm_epochs(self.run.epochs):
+            line |= layer_norms(self.model, x[:2])
         return line | {"seconds": time.perf_counter() - started}
 
     @torch.enable_grad()
@@ -143,6 +145,18 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
         )
         return Trainer(run, data.train, model, [sgd], compiled)
     return Trainer(run, data.train, model, adam_and_muon(model, run.lr))
+
+
+def norm_epochs(epochs: int) -> set[int]:
+    """The epochs after which norms are noted: enough for a curve, and dense at its steep start."""
+    return {1, 2, 4, 8} | {math.ceil(epochs * k / 20) for k in range(1, 21)}
+
+
+def layer_norms(model: nn.Module, probe: Tensor) -> dict[str, float]:
+    """The Frobenius norm of each weight, with BatchNorm folded in."""
+    layers = read_chain(model.eval(), probe).layers
+    norms = torch.stack([a.weight.norm() for a in layers if isinstance(a, Dense | Conv)])
+    return {f"norm_{i}": norm for i, norm in enumerate(norms.tolist(), 1)}
 
 
 @torch.no_grad()

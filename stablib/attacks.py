@@ -8,15 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from stablib.classifier import (
-    Box,
-    Scores,
-    batches,
-    checked_labels,
-    isolated,
-    prepare,
-    rival_scores,
-)
+from stablib.classifier import Box, Scores, batches, checked_labels, isolated, prepare, rival_scores
+from stablib.gradients import input_gradient, score_gap
 
 Loss = Callable[[Scores, Tensor, Tensor], Tensor]
 
@@ -133,26 +126,6 @@ def log_odds_against(scores: Scores, x: Tensor, y: Tensor) -> Tensor:
 @functools.cache
 def _compiled_loss(capture_graph: bool) -> Loss:
     return torch.compile(log_odds_against, mode="reduce-overhead" if capture_graph else None)
-
-
-def input_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-    """One value per row of x, and its gradient with respect to that row."""
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        values = function(x)
-        if not values.requires_grad:
-            raise ValueError(
-                "no gradient flows from the model's scores to its input. "
-                "Remove any detach(), no_grad() or integer step from its forward method."
-            )
-        (gradient,) = torch.autograd.grad(values.sum(), x, materialize_grads=True)
-    return values.detach(), gradient
-
-
-def score_gap(scores: Scores, labels: Tensor, targets: Tensor, x: Tensor) -> Tensor:
-    """The score of each label less that of its target: negative once the target has overtaken."""
-    pair = scores(x).gather(1, torch.stack([labels, targets], 1))
-    return pair[:, 0] - pair[:, 1]
 
 
 @isolated

@@ -13,8 +13,6 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from stablib.lab import describe_scale
-
 RULE = (
     "Each effect is signed so that the paper predicts it to be positive. It is computed once per "
     "seed, and a 95% Student-t interval is taken over the seeds (an F interval for a ratio of "
@@ -224,3 +222,17 @@ def _weight_decay(table: pd.DataFrame) -> Iterator[Claim]:
             "log10 of the ratio of Frobenius products", strongest,
             _mean_difference("log10_frobenius", 1),
         )  # fmt: skip
+
+
+def describe_scale(table: pd.DataFrame) -> str:
+    def listed(values: pd.Series, form: str = ",") -> str:
+        return "/".join(format(value, form) for value in sorted(values.unique()))
+
+    parts = [
+        f"{name}, n = {listed(rows['n'])}" for name, rows in table.groupby("dataset", sort=False)
+    ]
+    if "training" in table:
+        parts.append(f"VGG-{listed(table['depth'])} at {listed(table['width'], 'g')}× width")
+    else:
+        parts.append(f"MLPs of depth {listed(table['depth'])}, width {listed(table['width'], '')}")
+    return "; ".join([*parts, f"seeds {listed(table['seed'])}"])

@@ -2,13 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from stablib.attacks import input_gradient, score_gap
 from stablib.classifier import Classifier, Scores, batches
 from stablib.layers import Chain, Dense, relu_mlp
 
@@ -97,3 +97,23 @@ def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
 
 def _quotient(gap: Tensor, length: Tensor) -> Tensor:
     return (gap.clamp(min=0) / length).nan_to_num_(nan=math.inf, posinf=math.inf)
+
+
+def input_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """One value per row of x, and its gradient with respect to that row."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        values = function(x)
+        if not values.requires_grad:
+            raise ValueError(
+                "no gradient flows from the model's scores to its input. "
+                "Remove any detach(), no_grad() or integer step from its forward method."
+            )
+        (gradient,) = torch.autograd.grad(values.sum(), x, materialize_grads=True)
+    return values.detach(), gradient
+
+
+def score_gap(scores: Scores, labels: Tensor, targets: Tensor, x: Tensor) -> Tensor:
+    """The score of each label less that of its target: negative once the target has overtaken."""
+    pair = scores(x).gather(1, torch.stack([labels, targets], 1))
+    return pair[:, 0] - pair[:, 1]

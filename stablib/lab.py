@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from stablib.claims import describe_scale
 from stablib.data import DATASETS
 from stablib.experiments import Job, Measurement, Rows
 from stablib.files import digest, read_json, write_atomically, write_json
@@ -166,20 +167,6 @@ def machine(device: torch.device) -> str:
     with suppress(OSError, IndexError):
         name = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
     return f"{name}, {os.cpu_count()} cores"
-
-
-def describe_scale(table: pd.DataFrame) -> str:
-    def listed(values: pd.Series, form: str = ",") -> str:
-        return "/".join(format(value, form) for value in sorted(values.unique()))
-
-    parts = [
-        f"{name}, n = {listed(rows['n'])}" for name, rows in table.groupby("dataset", sort=False)
-    ]
-    if "training" in table:
-        parts.append(f"VGG-{listed(table['depth'])} at {listed(table['width'], 'g')}× width")
-    else:
-        parts.append(f"MLPs of depth {listed(table['depth'])}, width {listed(table['width'], '')}")
-    return "; ".join([*parts, f"seeds {listed(table['seed'])}"])
 
 
 def _labels(job: Job) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stablib.attacks import pgd, robust_error
 from stablib.bounds import arc
+from stablib.bounds.result import standard_error
 from stablib.certificates import certificates
 from stablib.classifier import batches, isolated, margins, prepare
 from stablib.data import Data, Split
@@ -17,7 +18,7 @@ from stablib.distance import boundary_distance
 from stablib.experiments import Rows
 from stablib.lipschitz import lipschitz_bound
 from stablib.norms import model_norms
-from stablib.stability import measure_stability, standard_error
+from stablib.stability import measure_stability
 from stablib.training import accuracy
 
 PAPER_RADII = (0.002, 0.01, 0.05, 0.1)

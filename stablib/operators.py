@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stablib.attacks import input_gradient
+from stablib.gradients import input_gradient
 from stablib.layers import Activation, Conv, Dense, Layer, Pool, Scale
 from stablib.tracing import pair
 

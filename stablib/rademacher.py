@@ -9,12 +9,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from stablib.attacks import input_gradient
 from stablib.bounds.arc import NetworkClass
-from stablib.bounds.result import not_negative, positive
+from stablib.bounds.result import not_negative, positive, standard_error
 from stablib.classifier import isolated
 from stablib.geometry import Array
-from stablib.stability import standard_error
+from stablib.gradients import input_gradient
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,13 @@
 """Class stability as an interval: a certified and a witnessed bound for every sample."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from stablib.bounds.result import standard_error
 from stablib.certificates import METHODS, certificates
 from stablib.classifier import Box, checked_labels, isolated, margins, prepare
 from stablib.distance import boundary_distance
@@ -75,13 +74,6 @@ class Stability:
         )
         text += f"; no boundary point found for {self.not_found}" if self.not_found else ""
         return text + (f"; not certified: {self.reason}" if self.reason else "")
-
-
-def standard_error(values: Iterable[float]) -> float:
-    array = np.asarray(values, dtype=float)
-    if len(array) < 2 or not np.isfinite(array).all():
-        return math.inf
-    return float(array.std(ddof=1) / math.sqrt(len(array)))
 
 
 @isolated

@@ -13,14 +13,14 @@ from stablib.attacks import pgd, robust_error
 from stablib.audit.case import Case
 from stablib.audit.models import Subject
 from stablib.audit.samples import Samples
-from stablib.bounds.result import Bound
+from stablib.bounds.result import Bound, standard_error
 from stablib.classifier import checked_labels, isolated, margins, prepare
 from stablib.files import write_atomically
 from stablib.lipschitz import METHODS, chain_bound
 from stablib.measurements import percentile
 from stablib.norms import model_norms
 from stablib.progress import working
-from stablib.stability import Stability, measure_stability, standard_error
+from stablib.stability import Stability, measure_stability
 from stablib.tracing import UnsupportedModel
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -20,6 +20,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(BIN)/pip install --quiet --editable ".[lab]"

@@ -1,13 +1,16 @@
 """Class stability and adversarial Rademacher complexity, measured and certified."""
 
-from stablib.attacks import pgd, robust_error
+import sys
+
+from stablib import moved
+from stablib.attacks.distance import BoundaryDistance, boundary_distance
+from stablib.attacks.within_radius import pgd, robust_error
 from stablib.bounds.arc import arc_bound
-from stablib.certificates import certified_radius
-from stablib.distance import BoundaryDistance, boundary_distance
-from stablib.lipschitz import lipschitz_bound
-from stablib.norms import model_norms
+from stablib.certificates.lipschitz import lipschitz_bound
+from stablib.certificates.norms import model_norms
+from stablib.certificates.radius import certified_radius
+from stablib.network.tracing import UnsupportedModel
 from stablib.stability import Stability, measure_stability
-from stablib.tracing import UnsupportedModel
 
 __all__ = [
     "BoundaryDistance",
@@ -22,3 +25,6 @@ __all__ = [
     "pgd",
     "robust_error",
 ]
+
+__getattr__ = moved.released_module
+sys.meta_path.append(moved.ReleasedPaths())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stablib.store import chosen_folder, open_store
+from stablib.experiments.store import chosen_folder, open_store
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: dict[str, Any]) -> str:
-    from stablib import listings, runner
+    from stablib.report import listings, runner
 
     steps, dry = options.pop("steps"), options.pop("dry_run")
     values = dict(options.pop("parameters")) | options
@@ -33,14 +33,14 @@ def _run(options: dict[str, Any]) -> str:
 
 
 def _report(options: dict[str, Any]) -> str:
-    from stablib.report import write_report
+    from stablib.report.pages import write_report
 
     folder = chosen_folder(options.get("folder"), "STABLIB_OUT", "reports/quick")
     return f"The report is {write_report(folder)}"
 
 
 def _runs(options: dict[str, Any]) -> str:
-    from stablib.listings import stored_runs
+    from stablib.report.listings import stored_runs
 
     return stored_runs(open_store(options.get("store_dir"), create=False))
 

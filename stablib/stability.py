@@ -7,11 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from stablib.attacks.distance import boundary_distance
 from stablib.bounds.result import standard_error
-from stablib.certificates import METHODS, certificates
-from stablib.classifier import Box, checked_labels, isolated, margins, prepare
-from stablib.distance import boundary_distance
-from stablib.tracing import UnsupportedModel
+from stablib.certificates.radius import METHODS, certificates
+from stablib.network.classifier import Box, checked_labels, isolated, margins, prepare
+from stablib.network.tracing import UnsupportedModel
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,32 @@
 """Small models with known answers, and the exact distance for tiny ReLU networks."""
 
 import time
+from dataclasses import replace
 from itertools import pairwise, product
 
 import numpy as np
 import torch
 from scipy.optimize import nnls
 from torch import nn
+
+from stablib.training.data import Data, Split
+from stablib.training.runs import MLPRun, VGGRun
+
+MLP = MLPRun(dataset="mnist5k", depth=2, width=8, epochs=2, batch_size=8, target_accuracy=1)
+VGG = VGGRun(dataset="mnist5k", width=1 / 16, epochs=2, batch_size=8, lr=0.01)
+ATTACKED = replace(VGG, epsilon=0.1, step_size=0.05, attack_steps=2, augment=True)
+RUNS = [
+    MLP,
+    replace(MLP, sharpness="asam", rho=0.5),
+    VGG,
+    ATTACKED,
+    replace(ATTACKED, mixed_precision=True),
+]
+
+
+def nine_samples():
+    split = Split(torch.rand(9, 1, 32, 32), torch.arange(9) % 3)
+    return Data("toy", split, split, 3)
 
 
 def linear(weight, bias=None):

@@ -12,7 +12,7 @@ from pathlib import Path
 import nbformat
 from output_check import NUMBER, differences, form, visible, words
 
-from stablib.runner import CHAIN, execute, notebook_path
+from stablib.report.runner import CHAIN, execute, notebook_path
 
 SAFETY = 3
 VARIANTS = (

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stablib.runner import CHAIN, execute, notebook_path
+from stablib.report.runner import CHAIN, execute, notebook_path
 
 with tempfile.TemporaryDirectory() as scratch:
     folders = {"STABLIB_STORE": f"{scratch}/store", "STABLIB_OUT": scratch, "STABLIB_DEVICE": "cpu"}

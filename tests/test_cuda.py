@@ -2,13 +2,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import with_statistics
+from helpers import RUNS, nine_samples, with_statistics
 from pytest import approx
-from test_training import RUNS, nine_samples
 
 import stablib
-from stablib import models
-from stablib.training import start_training
+from stablib.training import models
+from stablib.training.loop import start_training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from stablib.audit.models import Normalised, Subject, load_subjects
 from stablib.audit.options import Options
 from stablib.audit.samples import Samples, load_samples
-from stablib.classifier import Box, prepare
-from stablib.lab import checked_lab
-from stablib.store import chosen_folder
-from stablib.sweep import choose_device
+from stablib.experiments.store import chosen_folder
+from stablib.experiments.workers import choose_device
+from stablib.lab.session import checked_lab
+from stablib.network.classifier import Box, prepare
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import nbformat
 
 from stablib.audit.case import open_case
 from stablib.audit.options import read_options
-from stablib.report import write_page
-from stablib.runner import execute, notebook_path
+from stablib.report.pages import write_page
+from stablib.report.runner import execute, notebook_path
 
 
 def run_audit(out: Path, values: dict[str, Any]) -> Path:

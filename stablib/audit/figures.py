@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from stablib import plots
 from stablib.audit.case import Case
 from stablib.audit.findings import Findings
+from stablib.lab import plots
 
 
 def class_brackets(table: pd.DataFrame) -> Figure:

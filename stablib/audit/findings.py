@@ -9,19 +9,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from stablib.attacks import pgd, robust_error
+from stablib.attacks.within_radius import pgd, robust_error
 from stablib.audit.case import Case
 from stablib.audit.models import Subject
 from stablib.audit.samples import Samples
 from stablib.bounds.result import Bound, standard_error
-from stablib.classifier import checked_labels, isolated, margins, prepare
+from stablib.certificates.lipschitz import METHODS, chain_bound
+from stablib.certificates.norms import model_norms
 from stablib.files import write_atomically
-from stablib.lipschitz import METHODS, chain_bound
-from stablib.measurements import percentile
-from stablib.norms import model_norms
+from stablib.network.classifier import checked_labels, isolated, margins, prepare
+from stablib.network.tracing import UnsupportedModel
 from stablib.progress import working
 from stablib.stability import Stability, measure_stability
-from stablib.tracing import UnsupportedModel
+from stablib.study.measurements import percentile
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -16,9 +16,9 @@ from torch.export.passes import move_to_device_pass
 
 from stablib.audit.options import Options
 from stablib.audit.weights import archive_holds, load_weights, read_checkpoint
-from stablib.specs import run_from
-from stablib.store import open_store
-from stablib.sweep import choose_device
+from stablib.experiments.store import open_store
+from stablib.experiments.workers import choose_device
+from stablib.training.runs import run_from
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt
 
-from stablib.parameters import injected_names, names_of, overridden, reject_unknown
+from stablib.lab.parameters import injected_names, names_of, overridden, reject_unknown
 
 MEMORY_LIMIT = 4 * 2**30  # bytes of decoded data
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from stablib.audit.options import Options
 from stablib.audit.sources import read_source
-from stablib.classifier import frozen_copy, prepare
+from stablib.network.classifier import frozen_copy, prepare
 
 Shape = tuple[int, ...]
 SMALLEST_FLAT_IMAGE = 256  # fewer columns than this are taken for features, not pixels

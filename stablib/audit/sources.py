@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 from stablib.audit.options import Options, check_size
 from stablib.audit.spreadsheet import read_spreadsheet
 from stablib.audit.weights import PickledCode, load_without_code
-from stablib.data import DATASETS, load_data
-from stablib.store import chosen_folder
+from stablib.experiments.store import chosen_folder
+from stablib.training.data import DATASETS, load_data
 
 INPUT_KEYS = ("x", "images", "image", "data", "inputs", "features", "arr_0")
 LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr_1")

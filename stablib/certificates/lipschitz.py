@@ -1,0 +1,73 @@
+"""Global Lipschitz bounds of a model, from l2 to l2, in float64."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from stablib.certificates.eclipse import output_grams
+from stablib.certificates.operators import operator_norm
+from stablib.network.classifier import isolated, prepare
+from stablib.network.layers import Activation, Chain, Dense, Reshape
+
+METHODS = ("spectral", "eclipse", "tuned")
+
+
+@isolated
+def lipschitz_bound(
+    model: nn.Module, input_shape: Sequence[int] | int, *, method: str = "eclipse"
+) -> float:
+    """An upper bound on the Lipschitz constant of the model's output, in evaluation mode.
+
+    Args:
+        input_shape: the shape of one sample, without a batch axis.
+        method: "spectral" (the product of operator norms), "eclipse" (ECLipsE-Fast on the final
+            run of dense layers) or "tuned" (the same with optimised multipliers).
+
+    Raises:
+        UnsupportedModel: naming an operation for which no sound bound is known.
+    """
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    shape = (input_shape,) if isinstance(input_shape, int) else tuple(input_shape)
+    generator = torch.Generator("cpu").manual_seed(0)
+    classifier, x = prepare(model, torch.rand(3, *shape, generator=generator, device="cpu"))
+    return chain_bound(classifier.chain(x), method)
+
+
+def chain_bound(chain: Chain, method: str) -> float:
+    bound = min(float(torch.linalg.eigvalsh(gram)[-1].sqrt()) for gram in grams(chain, method))
+    # Softmax and the sigmoid only shrink differences; log-softmax can stretch them.
+    return bound * (math.sqrt(len(chain.last.bias)) if chain.head == "log_softmax" else 1)
+
+
+def pair_constants(chain: Chain, method: str) -> Tensor:
+    """L[j, k] bounds the Lipschitz constant of score j less score k."""
+    # Differences from the first row give the same pairs, without cancellation when rows are alike.
+    centred = Dense(chain.last.weight - chain.last.weight.mean(0), chain.last.bias)
+    found = torch.stack(grams(Chain((*chain.layers[:-1], centred)), method))
+    own = found.diagonal(dim1=1, dim2=2)
+    total = own[:, :, None] + own[:, None]
+    return (total * (1 + 1e-12) - 2 * found).clamp_(min=0).amin(0).sqrt_()
+
+
+def grams(chain: Chain, method: str) -> list[Tensor]:
+    """Matrices G, each such that c·scores has Lipschitz constant at most √(cᵀGc) for every c."""
+    layers = list(chain.layers[:-1])
+    weights, activated = [chain.last.weight], False
+    # Peel off the final run of dense layers and monotone activations, which ECLipsE can take.
+    while layers and method != "spectral":
+        layer = layers[-1]
+        if isinstance(layer, Dense):
+            weights = (
+                [layer.weight, *weights] if activated else [weights[0] @ layer.weight, *weights[1:]]
+            )
+            activated = False
+        elif isinstance(layer, Activation) and layer.slopes.lowest >= 0:
+            weights[0], activated = weights[0] * layer.slopes.highest, True
+        elif not isinstance(layer, Reshape):
+            break
+        layers.pop()
+    stretch = math.prod(operator_norm(layer) for layer in layers)
+    return [gram * stretch**2 for gram in output_grams(weights, tuned=method == "tuned")]

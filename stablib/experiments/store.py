@@ -1,0 +1,115 @@
+"""The run store: trained models and their measurements on disk. docs/store.md has the format."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from torch import Tensor, nn
+
+from stablib.files import digest, read_json, read_tensors, write_json
+from stablib.training.data import Data
+from stablib.training.loop import RECIPE_VERSION
+from stablib.training.runs import Run, run_from
+
+FORMAT = 1
+
+
+def workspace() -> Path:
+    """The checkout around the working folder, so that every way of running shares one store."""
+    here = Path.cwd()
+    checkouts = (p for p in (here, *here.parents) if (p / "stablib" / "cli.py").exists())
+    return next(checkouts, here)
+
+
+def chosen_folder(given: str | Path | None, variable: str, default: str) -> Path:
+    """The folder that was given, else the one in the environment, else one in the workspace."""
+    return Path(given or os.environ.get(variable) or workspace() / default).expanduser().resolve()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The folder of one run."""
+
+    folder: Path
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    @property
+    def record_file(self) -> Path:
+        return self.folder / "run.json"
+
+    @property
+    def weights_file(self) -> Path:
+        return self.folder / "weights.safetensors"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.folder / "checkpoint.safetensors"
+
+    def measurement_file(self, name: str, identity: Any) -> Path:
+        return self.folder / "measurements" / f"{name}-{digest(identity)}.json"
+
+    def lock(self) -> FileLock:
+        """Held while writing. The system releases it when its holder dies."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "lock")
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self.record_file) or {}
+
+    def weights(self) -> dict[str, Tensor] | None:
+        stored = read_tensors(self.weights_file) if self.record().get("status") == "done" else None
+        return stored[0] if stored else None
+
+    def status(self) -> str:
+        """One of done, diverged, failed, unfinished, damaged and new."""
+        status = self.record().get("status", "damaged" if self.record_file.exists() else "new")
+        return "damaged" if status == "done" and self.weights() is None else status
+
+    def model(self) -> nn.Module:
+        """The trained model, on the CPU and in evaluation mode."""
+        record, weights = self.record(), self.weights()
+        if weights is None:
+            raise ValueError(f"run {self.key} is {self.status()}; rerun its notebook to train it")
+        model = run_from(record["settings"]).build(tuple(record["sample_shape"]), record["classes"])
+        model.load_state_dict(weights)
+        return model.eval()
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def entry(self, run: Run, data: Data) -> Entry:
+        identity = [RECIPE_VERSION, run.settings(), data.train.fingerprint, data.classes]
+        return Entry(self.folder / "runs" / digest(identity))
+
+    def entries(self) -> list[Entry]:
+        return [Entry(path.parent) for path in sorted(self.folder.glob("runs/*/run.json"))]
+
+    def find(self, key: str) -> Entry:
+        """The run whose key starts with `key`."""
+        matches = [entry for entry in self.entries() if entry.key.startswith(key.lstrip("#"))]
+        if len(matches) != 1:
+            raise ValueError(
+                f"{len(matches)} runs in {self.folder} have a key that starts with {key!r}; "
+                "`stablib runs` lists the keys"
+            )
+        return matches[0]
+
+
+def open_store(folder: str | Path | None = None, create: bool = True) -> Store:
+    folder = chosen_folder(folder, "STABLIB_STORE", "runs")
+    marker = read_json(folder / "store.json")
+    if marker is None and create:
+        write_json(folder / "store.json", {"format": FORMAT})
+    elif marker is not None and marker.get("format") != FORMAT:
+        raise ValueError(
+            f"the store in {folder} has format {marker.get('format')}, and this stablib reads "
+            f"format {FORMAT}. Upgrade stablib, or choose another folder with --store."
+        )
+    return Store(folder)

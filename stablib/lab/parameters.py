@@ -1,0 +1,117 @@
+"""Notebook parameters: their names, their types, and what papermill and shells make of them."""
+
+import ast
+import difflib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar, get_type_hints
+
+import yaml
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
+from stablib.study.grids import DataGrid, Grid
+from stablib.study.profiles import default_grid
+from stablib.training.data import DATASETS
+
+T = TypeVar("T")
+# These hold for every data set alike, since one table measures them all.
+UNIFORM = {"datasets", "per_dataset", "epsilon", "test_steps", "target_accuracy"}
+UNIFORM |= {"points", "protocol_points", "local_points", "strong_points"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The parameters that every notebook takes. docs/parameters.md explains them."""
+
+    profile: Literal["quick", "cpu", "paper"] = "quick"
+    device: str = "auto"
+    data_dir: str | None = None
+    out_dir: str | None = None
+    store_dir: str | None = None
+    workers: PositiveInt | None = None
+    executor: Literal["local", "slurm"] = "local"
+    slurm: dict[str, Any] = field(default_factory=dict)
+    mixed_precision: bool | None = None
+    compiled: bool = False
+    redraw: bool = False
+
+
+def names_of(*holders: Any) -> list[str]:
+    return [item.name for holder in holders for item in fields(holder)]
+
+
+def parameter_names(notebook: str) -> list[str]:
+    return names_of(Settings, default_grid(notebook, "quick"))
+
+
+def reject_unknown(names: Collection[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            advice = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(known)}."
+            raise ValueError(f"unknown parameter {name!r}. {advice}")
+
+
+def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
+    """Check the values and lay them over the profile. None leaves the profile's value."""
+    settings = overridden(Settings(), values)
+    grid = overridden(default_grid(notebook, settings.profile), values)
+    if isinstance(grid, DataGrid):
+        # The profile's exceptions give way to a value that the user set for every data set.
+        own = values.get("per_dataset") is not None
+        exceptions = {}
+        for name, given in grid.per_dataset.items():
+            reject_unknown(given, [name for name in names_of(grid) if name not in UNIFORM])
+            kept = [key for key in given if own or values.get(key) is None]
+            exceptions[name] = {key: getattr(overridden(grid, given), key) for key in kept}
+        grid = replace(grid, per_dataset=exceptions)
+    images = [name for name, facts in DATASETS.items() if len(facts.shape) == 3]
+    for name in (*getattr(grid, "datasets", ()), *getattr(grid, "per_dataset", ())):
+        if name not in images:
+            raise ValueError(f"there is no image data set {name!r}; choose from {images}")
+    for run in grid.runs():  # building the runs checks each one
+        if run.n is not None and not 2 <= run.n <= DATASETS[run.dataset].size:
+            size = DATASETS[run.dataset].size
+            raise ValueError(f"{run.dataset} allows 2 to {size} training samples, not {run.n}")
+    return settings, grid
+
+
+def overridden(holder: T, values: Mapping[str, Any]) -> T:
+    """A copy of a dataclass with the given values, parsed to the types of its fields."""
+    types = get_type_hints(type(holder), include_extras=True)
+    given = [name for name in names_of(holder) if values.get(name) is not None]
+    parsed = {name: _parse(name, values[name], types[name]) for name in given}
+    if isinstance(holder, Grid):  # a repeated width or seed would count the same run twice
+        parsed |= {k: tuple(dict.fromkeys(v)) for k, v in parsed.items() if isinstance(v, tuple)}
+    return replace(holder, **parsed)  # type: ignore[type-var]
+
+
+def _parse(name: str, value: Any, kind: Any) -> Any:
+    """Accepts what a command line delivers: "false", "1e-3", "[8, 8]", or one item for a list."""
+    adapter, readings = TypeAdapter(kind), [value]
+    if isinstance(value, str):
+        with suppress(yaml.YAMLError):
+            readings.append(yaml.safe_load(value))
+    if not isinstance(readings[-1], list | tuple | dict):
+        readings += [[readings[-1]]] if "tuple" in str(kind) else [str(value)]
+    problem = "a truth value is not a number"
+    for reading in readings:
+        items = reading if isinstance(reading, list | tuple) else [reading]
+        if reading is None or ("bool" not in str(kind) and any(type(i) is bool for i in items)):
+            continue
+        try:
+            return adapter.validate_python(reading)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].lower()
+    raise ValueError(f"parameter {name!r} cannot be {value!r}: {problem}")
+
+
+def injected_names(namespace: Mapping[str, Any]) -> list[str]:
+    """The names that papermill set in this kernel. It only warns about unknown ones."""
+    cells = [source for source in namespace.get("In", []) if source.startswith("# Parameters\n")]
+    return [
+        node.id
+        for node in ast.walk(ast.parse(cells[-1] if cells else ""))
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    ]

@@ -1,0 +1,1 @@
+"""A caller's model, checked and read as layers."""

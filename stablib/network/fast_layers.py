@@ -1,0 +1,82 @@
+"""A chain rearranged so that its input gradients cost less. The function stays the same."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from stablib.network.layers import RELU, Chain, Conv, Layer, Pool
+
+# Winograd's F(4, 3) (Lavin and Gray): four outputs of a 3-tap filter from six products. The data
+# transform has lost its first and last columns, which would only meet the zero padding.
+DATA_TRANSFORM = [
+    [0, -5, 0, 1], [-4, -4, 1, 1], [4, -4, -1, 1], [-2, -1, 2, 1], [2, -1, -2, 1], [4, 0, -5, 0],
+]  # fmt: skip
+KERNEL_TRANSFORM = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # / 24
+OUTPUT_TRANSFORM = [
+    [1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1],
+]  # fmt: skip
+
+
+def tuned_for_gradients(chain: Chain) -> Chain:
+    layers: list[Layer] = []
+    for layer in chain.layers:
+        if isinstance(layer, Conv):
+            layers.append(_fastest_form(layer))
+        elif isinstance(layer, Pool) and layer.name == "max_pool2d" and layers[-1:] == [RELU]:
+            layers[-1:] = layer, RELU  # they commute, and ReLU then sees fewer values
+        else:
+            layers.append(layer)
+    return replace(chain, layers=tuple(layers))
+
+
+def _fastest_form(conv: Conv) -> Conv:
+    """VGG's deep layers see tiny images, where a CPU's convolution routine wastes most work."""
+    geometry = conv.weight.shape[2:], conv.stride, conv.padding, conv.dilation, conv.groups
+    if conv.weight.is_cpu and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1):
+        if conv.out_shape[1:] == (2, 2):
+            return _TwoByTwo.of(conv)
+        if conv.out_shape[1:] == (4, 4) and not torch.is_autocast_enabled("cpu"):
+            return _FourByFour.of(conv)  # too sensitive to rounding for bfloat16
+    return replace(conv, weight=conv.weight.contiguous(memory_format=torch.channels_last))
+
+
+@dataclass(frozen=True)
+class _TwoByTwo(Conv):
+    """As one dense matrix, which skips the five products in nine that fall on the padding."""
+
+    @classmethod
+    def of(cls, conv: Conv) -> Conv:
+        kernel = conv.weight.permute(0, 2, 3, 1)
+        windows = [kernel[:, 1 - i : 3 - i, 1 - j : 3 - j] for i in range(2) for j in range(2)]
+        dense = replace(conv, weight=torch.cat(windows).flatten(1), bias=conv.bias.repeat(4))
+        return cls(**vars(dense))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        flat = F.linear(x.permute(0, 2, 3, 1).flatten(1), self.weight, self.bias)
+        return flat.view(len(x), 2, 2, -1).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class _FourByFour(Conv):
+    """As one Winograd tile: 36 products for each pair of channels instead of 144."""
+
+    before: Tensor
+    after: Tensor
+
+    @classmethod
+    def of(cls, conv: Conv) -> Conv:
+        transforms = map(
+            conv.weight.new_tensor, (DATA_TRANSFORM, KERNEL_TRANSFORM, OUTPUT_TRANSFORM)
+        )
+        before, kernel, after = (torch.kron(t, t) for t in transforms)
+        outputs, inputs = conv.weight.shape[:2]
+        weight = (kernel / 24**2 @ conv.weight.reshape(-1, 9).T).view(36, outputs, inputs)
+        return cls(**vars(replace(conv, weight=weight)), before=before, after=after)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        tile = (self.before @ x.permute(2, 3, 0, 1).reshape(16, -1)).view(36, len(x), -1)
+        pixels = self.after @ (tile @ self.weight.mT).view(36, -1)
+        y = (pixels.view(4, 4, len(x), -1) + self.bias).permute(2, 3, 0, 1)
+        return y.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,5 @@
+"""Notebooks, run and rendered."""
+
+from stablib.moved import released_names
+
+__getattr__ = released_names(__name__)

@@ -1,0 +1,117 @@
+"""Running the notebooks headlessly, with papermill, in this environment's Python."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from nbclient.exceptions import DeadKernelError
+
+from stablib.experiments.store import chosen_folder
+from stablib.files import write_atomically
+from stablib.lab.parameters import parameter_names, reject_unknown
+from stablib.lab.session import Lab, checked_lab
+from stablib.progress import say
+from stablib.report.pages import tidied, write_report
+
+CHAIN = ("01", "02", "03", "04", "05", "06")
+# Folders travel in the environment, so that no published page shows a path of this machine.
+FOLDERS = {"data_dir": "STABLIB_DATA", "out_dir": "STABLIB_OUT", "store_dir": "STABLIB_STORE"}
+
+
+class NotebookFailed(RuntimeError):
+    pass
+
+
+def notebook_path(step: str) -> Path:
+    """A wheel carries the notebooks inside the package; a checkout has them beside it."""
+    package = Path(__file__).parents[1]
+    folder = (
+        package / "notebooks" if (package / "notebooks").exists() else package.parent / "notebooks"
+    )
+    return next(folder.glob(f"{step}*.ipynb"))
+
+
+def plan(steps: Sequence[str], values: Mapping[str, Any]) -> list[Lab]:
+    """Check every step and parameter. Each parameter goes to the notebooks that have it."""
+    steps = [step.split("_")[0].zfill(2) for step in steps] or CHAIN
+    for step in steps:
+        if step not in (*CHAIN, "benchmark"):
+            raise ValueError(
+                f"there is no step {step!r}; choose from {', '.join(CHAIN)} and benchmark "
+                "(notebook 07 runs as `stablib audit`)"
+            )
+    known = [name for step in steps for name in parameter_names(step)]
+    reject_unknown(values, list(dict.fromkeys(known)))
+    return [checked_lab(step, values) for step in dict.fromkeys(steps)]
+
+
+def run_chain(labs: Sequence[Lab], values: Mapping[str, Any]) -> Path:
+    """Execute the notebooks in turn and write the report, also if one of them fails."""
+    out = labs[0].out_dir
+    out.mkdir(parents=True, exist_ok=True)
+    environment = {FOLDERS["out_dir"]: str(out), FOLDERS["data_dir"]: str(labs[0].data_dir)}
+    store = chosen_folder(labs[0].settings.store_dir, FOLDERS["store_dir"], "runs")
+    environment[FOLDERS["store_dir"]] = str(store)
+    for lab in labs:
+        names = [name for name in parameter_names(lab.notebook) if name not in FOLDERS]
+        parameters = {name: values[name] for name in names if name in values}
+        parameters["profile"] = lab.settings.profile
+        source = notebook_path(lab.notebook)
+        try:
+            execute(source, out / source.name, parameters, environment)
+        except NotebookFailed:
+            write_report(out)
+            raise
+    return write_report(out)
+
+
+def execute(
+    source: Path, target: Path, parameters: dict[str, Any], environment: Mapping[str, str]
+) -> None:
+    """Run one notebook. However it ends, `target` keeps the cells that did run."""
+    say(f"running {source.name}")
+    started = time.monotonic()
+    try:
+        with _own_kernel(environment):
+            papermill.execute_notebook(
+                source, target, parameters, kernel_name="python3", progress_bar=False
+            )
+    except papermill.PapermillExecutionError as error:
+        raise NotebookFailed(
+            f"{source.name} failed in cell [{error.exec_count}], which begins "
+            f"`{error.source.splitlines()[0]}`:\n{error.ename}: {error.evalue}\n"
+            f"The partial notebook is {target}"
+        ) from None
+    except DeadKernelError:
+        raise NotebookFailed(
+            f"the kernel of {source.name} was interrupted, or ran out of memory. The partial "
+            f"notebook is {target}; the same command resumes from the store."
+        ) from None
+    notebook = tidied(nbformat.read(target, as_version=4))
+    write_atomically(target, (nbformat.writes(notebook) + "\n").encode())
+    say(f"finished {source.name} in {time.monotonic() - started:.0f} s")
+
+
+@contextmanager
+def _own_kernel(environment: Mapping[str, str]) -> Iterator[None]:
+    """Put this Python first under the name python3, ahead of any that the user has installed."""
+    launch = [sys.executable, "-Xfrozen_modules=off", "-m", "ipykernel_launcher"]
+    launch += ["--IPKernelApp.log_level=ERROR", "-f", "{connection_file}"]
+    spec = {"argv": launch, "language": "python", "display_name": "Python 3"}
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory() as folder:
+        write_atomically(Path(folder, "kernels/python3/kernel.json"), json.dumps(spec).encode())
+        os.environ.update(environment, JUPYTER_PATH=folder)
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)

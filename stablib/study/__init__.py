@@ -1,0 +1,1 @@
+"""What the two papers ask: the runs, the measurements and the claims."""

@@ -1,0 +1,151 @@
+"""What a notebook runs. Every field is a notebook parameter; `profiles` gives the values."""
+
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from stablib.training.runs import MLPRun, Run, VGGRun
+
+Counts = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+Names = Annotated[tuple[str, ...], Field(min_length=1)]
+SAM_RADIUS = {"none": 0.0, "sam": 0.05, "asam": 0.5}  # the defaults of the SAM and ASAM papers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (0,)
+
+    def runs(self) -> list[Run]:
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToyGrid(Grid):
+    resolution: Annotated[int, Field(ge=50)] = 600  # grid points along each axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class LawGrid(Grid):
+    """Notebook 2: concentration, and one-hidden-layer networks that interpolate noisy labels."""
+
+    datasets: Names
+    dimensions: Counts = (4, 16, 64, 256)
+    draws: PositiveInt = 20_000
+    n: PositiveInt = 256
+    widths: Counts = (8, 16, 32, 64, 128, 256)
+    epochs: PositiveInt = 1000
+
+    def runs(self) -> list[Run]:
+        plain = MLPRun(dataset="noisy_sphere", depth=1, batch_norm=False, target_accuracy=1.0)
+        base = replace(plain, n=self.n, batch_size=self.n, lr=0.03, epochs=self.epochs)
+        return [replace(base, width=w, seed=seed) for w, seed in product(self.widths, self.seeds)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataGrid(Grid):
+    datasets: Names
+    per_dataset: dict[str, dict[str, Any]] = field(default_factory=dict)  # exceptions to the fields
+
+    def parts(self) -> list[tuple[str, Self]]:
+        """Each data set with the grid that applies to it."""
+        return [(name, replace(self, **self.per_dataset.get(name, {}))) for name in self.datasets]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLPGrid(DataGrid):
+    """Notebooks 3 and 4."""
+
+    depths: Counts = (4, 8)
+    widths: Counts
+    n: PositiveInt | None = None
+    epochs: PositiveInt
+    batch_size: PositiveInt = 256
+    lr: PositiveFloat = 1e-3
+    target_accuracy: PositiveFloat = 0.99
+    sam: bool = False
+    asam: bool = False
+    compare_sam: bool = False  # also train the first depth with SAM switched the other way
+    points: PositiveInt | None = None  # attacked per split; None for all
+    protocol_points: PositiveInt | None = None  # the same for the paper's slower protocol
+    local_points: PositiveInt = 100  # certified locally per split, which costs far more
+
+    @property
+    def sharpness(self) -> str:
+        return "asam" if self.asam else "sam" if self.sam else "none"
+
+    def runs(self) -> list[Run]:
+        return self.main_runs() + self.control_runs()
+
+    def main_runs(self) -> list[Run]:
+        return [r for name, g in self.parts() for r in g._runs(name, g.depths, g.sharpness)]
+
+    def control_runs(self) -> list[Run]:
+        return [
+            run
+            for name, g in self.parts()
+            if g.compare_sam
+            for run in g._runs(name, g.depths[:1], "sam" if g.sharpness == "none" else "none")
+        ]
+
+    def _runs(self, dataset: str, depths: tuple[int, ...], sharpness: str) -> list[Run]:
+        shared = _fields(self, "n", "epochs", "batch_size", "lr", "target_accuracy")
+        shared |= {"dataset": dataset, "sharpness": sharpness, "rho": SAM_RADIUS[sharpness]}
+        return [
+            MLPRun(depth=depth, width=width, seed=seed, **shared)
+            for depth, width, seed in product(depths, self.widths, self.seeds)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VGGGrid(DataGrid):
+    """Notebook 5. The defaults are paper B's protocol."""
+
+    depths: Counts = (11, 13, 16, 19)
+    width: PositiveFloat = 1.0
+    sizes: Counts = (10_000, 20_000, 30_000, 40_000, 50_000)
+    epochs: PositiveInt = 200
+    batch_size: PositiveInt = 128
+    lr: PositiveFloat = 0.1
+    weight_decay: NonNegativeFloat = 5e-4
+    augment: bool = False
+    epsilon: PositiveFloat = 8 / 255
+    step_size: PositiveFloat = 2 / 255  # in training; testing steps by epsilon / 4
+    attack_steps: PositiveInt = 20
+    test_steps: PositiveInt = 40
+    points: PositiveInt | None = None  # attacked per split; None for all
+    strong_points: PositiveInt = 1000  # test points given to `robust_error`
+
+    def runs(self) -> list[Run]:
+        return [
+            g.run(name, depth, n, seed, adversarial, g.weight_decay)
+            for name, g in self.parts()
+            for depth, n, seed, adversarial in product(g.depths, g.sizes, g.seeds, (False, True))
+        ]
+
+    def run(self, name: str, depth: int, n: int, seed: int, adversarial: bool, decay: float) -> Run:
+        shared = _fields(self, "width", "epochs", "batch_size", "lr", "augment")
+        if adversarial:
+            shared |= _fields(self, "epsilon", "step_size", "attack_steps")
+        return VGGRun(dataset=name, depth=depth, n=n, seed=seed, weight_decay=decay, **shared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecayGrid(VGGGrid):
+    """Notebook 6: with and without decay at every size, and a sweep at the largest."""
+
+    decays: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+
+    def runs(self) -> list[Run]:
+        runs: list[Run] = []
+        for name, g in self.parts():
+            cells = [(n, True, decay) for n in g.sizes for decay in (0.0, g.weight_decay)]
+            cells += product([max(g.sizes)], (True, False), g.decays)
+            for depth, (n, adversarial, decay), seed in product(g.depths, cells, g.seeds):
+                runs.append(g.run(name, depth, n, seed, adversarial, decay))
+        return list(dict.fromkeys(runs))
+
+
+def _fields(grid: Grid, *names: str) -> dict[str, Any]:
+    return {name: getattr(grid, name) for name in names}

@@ -1,0 +1,124 @@
+"""The grid of each notebook under each profile.
+
+They live here, and not in the notebooks, because notebooks 3 and 4, and 5 and 6, share their runs,
+and because `stablib run --dry-run` lists them without starting a kernel.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from stablib.study.grids import DecayGrid, Grid, LawGrid, MLPGrid, ToyGrid, VGGGrid
+
+THREE, FIVE = (0, 1, 2), (0, 1, 2, 3, 4)
+
+
+def _ablation(base: VGGGrid, **changes: Any) -> DecayGrid:
+    return DecayGrid(**vars(base) | changes)
+
+
+QUICK_MLPS = MLPGrid(
+    datasets=("mnist5k",),
+    seeds=(0, 1),
+    widths=(32, 64, 128),
+    epochs=40,
+    points=200,
+    protocol_points=50,
+    local_points=25,
+)
+QUICK_VGGS = VGGGrid(
+    datasets=("mnist5k",),
+    seeds=(0, 1),
+    depths=(11,),
+    width=0.125,
+    sizes=(60, 120, 240),
+    epochs=20,
+    batch_size=20,
+    lr=0.01,
+    epsilon=0.1,  # 8/255 hardly troubles a network on digits
+    step_size=0.05,
+    attack_steps=3,
+    test_steps=10,
+    points=200,
+    strong_points=30,
+)
+
+CPU_MLPS = MLPGrid(
+    datasets=("mnist", "cifar10"),
+    per_dataset={"mnist": {"compare_sam": True}, "cifar10": {"n": 5000}},
+    seeds=THREE,
+    widths=(128, 256, 512),
+    epochs=150,
+    points=500,
+    protocol_points=60,
+    local_points=20,
+)
+CPU_VGGS = VGGGrid(
+    datasets=("cifar10", "cifar100_subset"),
+    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (800,)}},
+    seeds=THREE,
+    depths=(11, 13),
+    width=0.25,
+    sizes=(200, 400, 800),
+    epochs=50,
+    batch_size=50,
+    lr=0.01,  # at 0.05, adversarial training of VGG-13 does not fit within so few steps
+    step_size=4 / 255,
+    attack_steps=3,
+    test_steps=20,
+    points=300,
+    strong_points=100,
+)
+CPU_DECAY = _ablation(
+    replace(CPU_VGGS, datasets=("cifar10",), per_dataset={}, depths=(11,), sizes=(250,)),
+    epochs=200,  # at 60, not every seed fits its training set even without decay
+    lr=0.05,  # decay acts through rate × steps, and there are few steps
+    decays=(3e-3, 1e-2, 5e-2),
+)
+
+PAPER_MLPS = MLPGrid(
+    datasets=("mnist", "cifar10"),
+    per_dataset={
+        "mnist": {"sam": True, "compare_sam": True},
+        "cifar10": {"widths": (128, 256, 512, 1024)},
+    },
+    seeds=FIVE,
+    widths=(128, 256, 512, 1024, 2048),
+    epochs=500,
+)
+PAPER_LAW = LawGrid(
+    datasets=("mnist", "cifar10", "cifar100"),
+    seeds=FIVE,
+    n=1024,
+    widths=(32, 64, 128, 256, 512, 1024),
+    epochs=5000,
+)
+PAPER_DECAYS = tuple(k / 1000 for k in range(1, 11))
+
+# Keyed by profile, then by the first notebook that uses the grid.
+GRIDS: dict[str, dict[str, Grid]] = {
+    "quick": {
+        "01": ToyGrid(),
+        "02": LawGrid(datasets=("mnist5k",), seeds=THREE),
+        "03": QUICK_MLPS,
+        "05": QUICK_VGGS,
+        "06": _ablation(QUICK_VGGS, sizes=(120,), decays=(1e-2, 0.1)),
+    },
+    "cpu": {
+        "01": ToyGrid(),
+        "02": LawGrid(datasets=("mnist", "cifar10"), seeds=FIVE),
+        "03": CPU_MLPS,
+        "05": CPU_VGGS,
+        "06": CPU_DECAY,
+    },
+    "paper": {
+        "01": ToyGrid(resolution=1500),
+        "02": PAPER_LAW,
+        "03": PAPER_MLPS,
+        "05": VGGGrid(datasets=("cifar10", "cifar100")),
+        "06": DecayGrid(datasets=("cifar10",), depths=(16, 19), decays=PAPER_DECAYS),
+    },
+}
+
+
+def default_grid(notebook: str, profile: str) -> Grid:
+    return GRIDS[profile].get("03" if notebook == "04" else notebook, Grid())

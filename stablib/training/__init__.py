@@ -1,0 +1,5 @@
+"""One model, trained."""
+
+from stablib.moved import released_names
+
+__getattr__ = released_names(__name__)

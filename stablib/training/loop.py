@@ -1,0 +1,171 @@
+"""One resumable training loop for both papers."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from stablib.attacks.within_radius import Threat, ascend
+from stablib.network.classifier import batches
+from stablib.network.fast_layers import tuned_for_gradients
+from stablib.network.layers import Conv, Dense
+from stablib.network.tracing import read_chain
+from stablib.training.data import Data, Split, crop_and_flip
+from stablib.training.optim import adam_and_muon, sam_backward
+from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
+
+RECIPE_VERSION = 1  # part of every run's key: raise it when a change here alters trained weights
+
+History = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A model part-way through a run.
+
+    The schedule and the random state are functions of the seed and the epoch, so the tensors of
+    `state` and the history are all that is needed to carry on exactly.
+    """
+
+    run: Run
+    train: Split
+    model: nn.Module
+    optimisers: list[torch.optim.Optimizer]
+    compiled: bool = False
+    history: History = field(default_factory=list)
+
+    @property
+    def diverged(self) -> bool:
+        return bool(self.history) and not math.isfinite(self.history[-1]["loss"])
+
+    @property
+    def finished(self) -> bool:
+        if self.diverged or len(self.history) >= self.run.epochs:
+            return True
+        if isinstance(self.run, MLPRun) and self.history:
+            return self.history[-1]["accuracy"] >= self.run.target_accuracy
+        return False
+
+    def epochs(self) -> Iterator[dict[str, float]]:
+        """Train to the end, pausing after each epoch with its line of the history."""
+        while not self.finished:
+            self.history.append(self._epoch(len(self.history)))
+            yield self.history[-1]
+
+    def _epoch(self, epoch: int) -> dict[str, float]:
+        started, x, y = time.perf_counter(), self.train.x, self.train.y
+        generator = torch.Generator(x.device).manual_seed(self.run.seed * 1_000_003 + epoch)
+        if isinstance(self.run, VGGRun):
+            self.optimisers[0].param_groups[0]["lr"] = self.run.rate(epoch)
+        order = torch.randperm(len(x), generator=generator, device=x.device)
+        cuts = list(batch_starts(len(x), self.run.batch_size)[1:])
+        total = x.new_zeros(())
+        for rows in order.tensor_split(cuts):
+            total += self.step(x[rows], y[rows], generator) * len(rows)
+        total += 0 * sum(t.detach().sum() for t in self.model.state_dict().values())  # NaN weights
+        line = {"epoch": epoch + 1, "loss": float(total) / len(x)}
+        if isinstance(self.run, MLPRun):
+            line["accuracy"] = accuracy(self.model, self.train)
+        elif epoch + 1 in norm_epochs(self.run.epochs):
+            line |= layer_norms(self.model, x[:2])
+        return line | {"seconds": time.perf_counter() - started}
+
+    @torch.enable_grad()
+    def step(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+        """One update on one batch. Returns the loss without waiting for the device."""
+        run = self.run
+        if isinstance(run, VGGRun):
+            x = crop_and_flip(x, generator) if run.augment else x
+            x = x.contiguous(memory_format=torch.channels_last)
+            x = self._attacked(run, x, y, generator) if run.epsilon else x
+        self.model.train()
+
+        def loss() -> Tensor:
+            with self._precision():
+                return F.cross_entropy(self.model(x), y)
+
+        if isinstance(run, MLPRun) and run.sharpness != "none":
+            value = sam_backward(self.model, loss, run.rho, adaptive=run.sharpness == "asam")
+        else:
+            self.model.zero_grad()
+            value = loss()
+            value.backward()
+        for optimiser in self.optimisers:
+            optimiser.step()
+        return value.detach()
+
+    def _attacked(self, run: VGGRun, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+        """PGD against the model in evaluation mode, where BatchNorm folds away."""
+        chain, steps = (
+            read_chain(self.model.eval(), x[:2], x.dtype),
+            (run.step_size, run.attack_steps),
+        )
+        with self._precision():
+            chain = tuned_for_gradients(chain)
+            return ascend(chain, x, y, Threat(run.epsilon), *steps, generator, self.compiled)
+
+    def _precision(self) -> torch.autocast:
+        device = self.train.x.device.type
+        return torch.autocast(device, torch.bfloat16, enabled=self.run.mixed_precision)
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        for i, optimiser in enumerate(self.optimisers):
+            for index, slots in optimiser.state_dict()["state"].items():
+                tensors |= {f"optimiser{i}/{index}/{slot}": value for slot, value in slots.items()}
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor], history: History) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+        self.model.load_state_dict(under("model/"))
+        for i, optimiser in enumerate(self.optimisers):
+            parameters = optimiser.param_groups[0]["params"]
+            state = {
+                index: {k: _laid_out_like(parameter, v) for k, v in slots.items()}
+                for index, parameter in enumerate(parameters)
+                if (slots := under(f"optimiser{i}/{index}/"))
+            }
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+        self.history[:] = history
+
+
+def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
+    """A fresh trainer, on the device that holds the data."""
+    model = run.build(tuple(data.train.x.shape[1:]), data.classes).to(data.train.x.device)
+    if isinstance(run, VGGRun):
+        model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        sgd = torch.optim.SGD(
+            model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay, foreach=True
+        )
+        return Trainer(run, data.train, model, [sgd], compiled)
+    return Trainer(run, data.train, model, adam_and_muon(model, run.lr))
+
+
+def norm_epochs(epochs: int) -> set[int]:
+    """The epochs after which norms are noted: enough for a curve, and dense at its steep start."""
+    return {1, 2, 4, 8} | {math.ceil(epochs * k / 20) for k in range(1, 21)}
+
+
+def layer_norms(model: nn.Module, probe: Tensor) -> dict[str, float]:
+    """The Frobenius norm of each weight, with BatchNorm folded in."""
+    layers = read_chain(model.eval(), probe).layers
+    norms = torch.stack([a.weight.norm() for a in layers if isinstance(a, Dense | Conv)])
+    return {f"norm_{i}": norm for i, norm in enumerate(norms.tolist(), 1)}
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, split: Split) -> float:
+    model.eval()
+    hits = [(model(split.x[i]).argmax(1) == split.y[i]).sum() for i in batches(split.x)]
+    return int(torch.stack(hits).sum()) / len(split)
+
+
+def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """Files hold contiguous tensors, while channels-last weights have channels-last momenta."""
+    return torch.empty_like(parameter).copy_(value) if value.shape == parameter.shape else value

@@ -1,0 +1,167 @@
+import math
+
+import pytest
+import torch
+from helpers import Forward, exact_distance, lin, linear, relu_net, with_statistics
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from torch import nn
+
+import stablib
+from stablib import boundary_distance
+from stablib.bounds import geometry
+from stablib.training import models
+
+X = torch.tensor([[0.3, 0.5], [-0.1, 0.2], [0.01, 0.9], [0.001, 0.4]])
+
+
+def opaque(model):
+    """The same function, hidden from the fast path."""
+    return Forward(lambda self, x: self.inner(x / 2 + x / 2), inner=model)
+
+
+def assert_witnessed(model, x, result):
+    labels, points = model(x).argmax(1), result.points
+    assert result.found.all()
+    assert (model(points).argmax(1) != labels).all()
+    assert all(
+        model(point[None]).argmax() != label for point, label in zip(points, labels, strict=True)
+    )
+    assert torch.allclose((points - x).flatten(1).norm(dim=1), result.distance)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, opaque])
+@pytest.mark.parametrize(
+    "model",
+    [
+        lin(),
+        lin(1e-3),
+        lin(1e3),
+        nn.Sequential(lin(50), nn.Softmax(1)),
+        nn.Sequential(lin(50), nn.LogSoftmax(1)),
+    ],
+)
+def test_closed_form_whatever_the_scale_of_the_scores(model, wrap):
+    result = boundary_distance(wrap(model), X)
+    assert result.distance.tolist() == approx(X[:, 0].abs().tolist(), rel=1e-3)
+    assert_witnessed(model, X, result)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        [],
+        [nn.Sigmoid()],
+        [nn.Flatten(0)],
+        [nn.Sigmoid(), nn.Flatten(0)],
+        [Forward(lambda s, x: x.sigmoid()[:, 0])],
+    ],
+)
+def test_one_output_is_read_by_its_sign(tail):
+    model = nn.Sequential(linear([[3, 4]], [-1]), *tail)
+    scores = model[0](X)[:, 0]
+    samples = stablib.measure_stability(model, X).samples
+    assert samples["predicted"].tolist() == (scores > 0).tolist()
+    for side in ("lower", "upper"):
+        assert samples[side].tolist() == approx((scores.abs() / 5).tolist(), rel=1e-3)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, opaque])
+@pytest.mark.parametrize("classes", [2, 3, 12, 300])
+def test_linear_models(classes, wrap):
+    model, x = nn.Linear(6, classes), torch.randn(30, 6)
+    model.weight.data[-1] *= 200  # mostly the lowest score, yet with the nearest boundary
+    model.bias.data[-1] = -20
+    x[:10] *= 0.01
+    exact = geometry.linear_margin(x, model.weight.detach(), model.bias.detach())
+    assert boundary_distance(wrap(model), x).distance.numpy() == approx(exact, rel=1e-3, abs=1e-5)
+
+
+def test_the_nearest_boundary_may_belong_to_the_lowest_score():
+    model = linear([[0, 0]] + [[0, 0.1]] * 10 + [[100, 0]], [0] + [-1] * 10 + [-50])
+    assert boundary_distance(model, torch.zeros(1, 2)).distance.item() == approx(0.5, rel=1e-3)
+
+
+def test_the_box_lengthens_the_way():
+    model, x = linear([[1, 3], [0, 0]], [-0.5, 0]), torch.tensor([[0.9, 0.05]])
+    result = boundary_distance(model, x, box=(0, 1))
+    assert result.points[0].tolist() == approx([0.5, 0], abs=1e-4)
+    assert not boundary_distance(linear([[1, 3], [0, 0]], [1, 0]), x, box=(0, 1)).found.any()
+
+
+def test_a_point_on_the_boundary():
+    x = torch.tensor([[0.0, 0.0], [0.0, 0.5]])
+    result = boundary_distance(lin(), x)
+    assert_witnessed(lin(), x, result)
+    assert result.distance.max() < 1e-6 and stablib.certified_radius(lin(), x).tolist() == [0, 0]
+
+
+def test_dead_relus_give_infinity_and_are_counted():
+    model = nn.Sequential(linear([[0, 0]], [-1]), nn.ReLU(), linear([[1], [2]], [1, 0]))
+    result = stablib.measure_stability(model, X)
+    assert result.samples["upper"].tolist() == [math.inf] * 4 and not result.samples["found"].any()
+    assert result.not_found == 4 and result.upper == math.inf and "found for 4" in repr(result)
+    assert not result.samples.isna().any().any() and result.points.isnan().all()
+
+
+def test_a_flat_neighbourhood_is_escaped():
+    model = nn.Sequential(linear([[1, 0]], [-2]), nn.ReLU(), linear([[0], [1]], [1, 0]))
+    assert boundary_distance(model, X).distance.tolist() == approx((3 - X[:, 0]).tolist(), rel=1e-3)
+
+
+def test_a_misclassified_sample_is_measured_from_its_prediction():
+    result = stablib.measure_stability(lin(), X, torch.tensor([1, 1, 0, 0]))
+    assert result.samples["correct"].tolist() == [False, True, True, True]
+    assert result.samples["upper"][0] == approx(0.3, rel=1e-3)
+    assert result.accuracy_curves([0.05]).iloc[0].tolist() == [0.05, 0.25, 0.25]
+    low, high = result.interval()
+    assert low <= result.lower <= result.upper < high
+    assert result.upper_stderr == approx(X[:, 0].abs().std().item() / 2, rel=1e-3)
+
+
+@pytest.mark.parametrize("effort", ["low", "default", "high"])
+def test_convolutional_models(effort):
+    model, x = with_statistics(models.vgg(11, 1 / 16, 1)).eval(), torch.rand(2, 1, 32, 32)
+    result = boundary_distance(model, x, box=(0, 1), effort=effort)
+    assert_witnessed(model, x, result)
+    assert result.points.min() >= 0 and result.points.max() <= 1
+
+
+@given(
+    st.integers(0, 10**6), st.sampled_from([(2, 5, 2), (3, 3, 3, 3), (2, 2, 2, 2, 2), (5, 6, 4)])
+)
+def test_the_bracket_holds_the_exact_distance(seed, widths):
+    model = relu_net(widths, seed)
+    x = torch.randn(3, widths[0])
+    exact = torch.tensor([exact_distance(model, row) for row in x])
+    assert (exact <= boundary_distance(model, x).distance * (1 + 1e-6)).all()
+    for method in ("spectral", "eclipse", "local", "auto"):
+        assert (stablib.certified_radius(model, x, method=method) <= exact * (1 + 1e-6)).all()
+
+
+def test_the_bracket_is_close_to_the_exact_distance():
+    model, x = relu_net((4, 4, 4, 3), seed=1), torch.randn(30, 4)
+    exact = torch.tensor([exact_distance(model, row) for row in x])
+    result = stablib.measure_stability(model, x, effort="high")
+    assert (
+        result.upper == approx(exact.mean().item(), rel=0.01) and result.lower > 0.6 * exact.mean()
+    )
+
+
+# Foolbox's DDN with 1,000 steps, on the same images.
+@pytest.mark.parametrize(
+    ("name", "count", "ddn"),
+    [
+        ("mnist_mlp_4x256", 500, 0.834),
+        ("cifar10_mlp_4x256", 200, 0.2006),
+        ("mnist_mlp_plain", 500, 0.710),
+        ("mnist_mlp_certified", 500, 1.472),
+        ("mnist_cnn_certified", 200, 2.053),
+    ],
+)
+def test_no_farther_than_ddn(reference, name, count, ddn):
+    model, x = reference.network(name), reference.test_images(name, count).x
+    result = boundary_distance(model, x, box=(0, 1))
+    assert_witnessed(model, x, result)
+    assert result.distance.mean() <= ddn

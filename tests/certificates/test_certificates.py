@@ -1,0 +1,210 @@
+import math
+
+import pytest
+import torch
+from helpers import Forward, largest_slope, lin, linear, relu_net, with_statistics
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from torch import nn
+from torch.nn import functional as F
+
+import stablib
+from stablib import UnsupportedModel, certified_radius, lipschitz_bound
+from stablib.certificates.operators import operator_norm
+from stablib.network.classifier import prepare
+from stablib.network.tracing import read_chain
+from stablib.training import models
+
+METHODS = ("spectral", "eclipse", "tuned")
+
+
+def chained(*weights):
+    return nn.Sequential(*[m for weight in weights for m in (linear(weight), nn.ReLU())][:-1])
+
+
+@pytest.mark.parametrize(
+    ("model", "spectral", "fast", "full"),
+    [
+        (chained([[2, 0], [0, 1]], [[1, 1]]), 2.828427, 2.507133, 2.236068),
+        (chained([[1, 2], [-1, 1]], [[1, -1], [2, 1]], [[1, -2]]), 11.85737, 10.53058, 10.24),
+    ],
+)
+def test_worked_examples(model, spectral, fast, full):
+    assert [lipschitz_bound(model, (2,), method=m) for m in METHODS[:2]] == approx([spectral, fast])
+    assert largest_slope(model, (2,)) <= lipschitz_bound(model, (2,), method="tuned") <= full * 1.01
+
+
+def test_the_linear_example():
+    model, x = linear([[2, 0], [0, 1], [-1, -1]]), torch.tensor([[1, 0.5]])
+    constant = lipschitz_bound(model, (2,))
+    assert (constant, 1.5 / (math.sqrt(2) * constant)) == approx((2.302776, 0.4606007))
+    assert certified_radius(model, x).item() == approx(0.6708204)
+
+
+def test_batch_norm_folding():
+    model = nn.Sequential(linear([[2]], [1]), nn.BatchNorm1d(1, eps=1)).eval()
+    for tensor, value in zip(model[1].state_dict().values(), (3, 0.5, 3, 3), strict=False):
+        tensor.fill_(value)
+    (layer,) = read_chain(model, torch.ones(2, 1)).layers
+    assert (layer.weight.item(), layer.bias.item()) == (3, -2.5)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_lone_and_zero_layers(method):
+    assert lipschitz_bound(linear([[3, 0], [0, -4]]), (2,), method=method) == approx(4)
+    assert lipschitz_bound(chained([[1, 2]], [[0]], [[1]]), (2,), method=method) == 0
+
+
+def hooked():
+    layer = nn.Linear(4, 3)
+    layer.register_forward_hook(lambda module, inputs, output: 30 * output)
+    return layer
+
+
+def around(*middle):
+    return lambda: nn.Sequential(nn.Linear(4, 6), *middle, nn.Linear(6, 3))
+
+
+def image_net(*layers):
+    return lambda: nn.Sequential(
+        nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 4, 2, padding=3), *layers, nn.Flatten()
+    )
+
+
+UNDERSTOOD = {
+    **{
+        str(a): around(a)
+        for a in (nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Tanh(), nn.Sigmoid(), nn.ReLU6())
+    },
+    **{
+        str(a): around(a)
+        for a in (nn.LeakyReLU(3), nn.LeakyReLU(-2), nn.ELU(4), nn.Dropout(), nn.ReLU(True))
+    },
+    "norm after activation": around(nn.ReLU(), nn.BatchNorm1d(6)),
+    "two activations": around(nn.Sigmoid(), nn.BatchNorm1d(6), nn.ReLU()),
+    "final activation": lambda: nn.Sequential(nn.Linear(4, 3), nn.Tanh()),
+    "log softmax": lambda: nn.Sequential(linear(torch.eye(4) * 9), nn.LogSoftmax(1)),
+    "hook": hooked,
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)),
+    "functional": lambda: Forward(
+        lambda s, x: 5 * s.b(F.relu(s.a((x - 0.5) / 0.1))), b=nn.Linear(4, 3), a=nn.Linear(4, 4)
+    ),
+    "constants of x's type": lambda: Forward(
+        lambda s, x: s.a((x - x.new_ones(4)) / torch.full((4,), 0.1).to(x)), a=nn.Linear(4, 3)
+    ),
+    "layer used twice": lambda: Forward(
+        lambda s, x: s.a(s.a(x).relu()), a=linear(3 * torch.eye(4))
+    ),
+    "in place": lambda: Forward(
+        lambda s, x: s.a(1 - x.mul_(7)).view(x.size(0), -1), a=nn.Linear(4, 3)
+    ),
+    "overlapping max": image_net(nn.MaxPool2d(3, 1, 1)),
+    "dilated max": image_net(nn.MaxPool2d(2, 2, dilation=2, ceil_mode=True)),
+    "averages": image_net(nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.AdaptiveAvgPool2d(9)),
+    "norm before padding": image_net(
+        nn.ReLU(), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 3, padding="same", groups=2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNDERSTOOD)
+def test_bounds_hold_for_each_kind_of_layer(name):
+    model, x = with_statistics(UNDERSTOOD[name]()), torch.randn(8, 4)
+    spectral, fast, tuned = (lipschitz_bound(model, (4,), method=method) for method in METHODS)
+    assert largest_slope(model, (4,), 16) * (1 - 1e-5) <= tuned <= fast <= spectral * (1 + 1e-9)
+    result = stablib.measure_stability(model, x)
+    assert result.reason is None and (result.samples["lower"] <= result.samples["upper"]).all()
+
+
+REFUSED = {
+    "LayerNorm": around(nn.LayerNorm(6)),
+    "Hardswish": around(nn.Hardswish()),
+    "softmax": around(nn.Softmax(1)),
+    "add": lambda: Forward(lambda s, x: x + s.a(x).relu(), a=nn.Linear(4, 4)),
+    "mul": lambda: Forward(lambda s, x: s.a(x * x), a=nn.Linear(4, 3)),
+    "rdiv|rtruediv|reciprocal": lambda: Forward(lambda s, x: s.a(1 / (x + 9)), a=nn.Linear(4, 3)),
+    "max": lambda: Forward(lambda s, x: s.a(x) * (1 if x.max() < 99 else 99), a=nn.Linear(4, 3)),
+    "pad": image_net(nn.Conv2d(4, 1, 3, padding=1, padding_mode="reflect")),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_unknown_operations_are_refused_by_name(name):
+    model, x = REFUSED[name](), torch.randn(5, 4)
+    for call in (lambda: certified_radius(model, x), lambda: lipschitz_bound(model, (4,))):
+        with pytest.raises(UnsupportedModel, match=name) as refusal:
+            call()
+    result = stablib.measure_stability(model, x)
+    assert (
+        result.lower == 0 and result.reason == str(refusal.value) and result.samples["found"].any()
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_hidden_change_in_place_is_refused():
+    model = nn.Sequential(lin(), torch.jit.script(nn.LeakyReLU(5.0, inplace=True)), lin())
+    with pytest.raises(UnsupportedModel, match="cannot be seen"):
+        certified_radius(model, torch.ones(3, 2))
+
+
+def test_the_local_method_names_what_it_cannot_take():
+    with pytest.raises(UnsupportedModel, match="tanh"):
+        certified_radius(around(nn.Tanh())(), torch.randn(2, 4), method="local")
+
+
+@given(
+    st.integers(0, 10**6),
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.integers(0, 2),
+    st.integers(1, 2),
+    st.integers(1, 2),
+)
+def test_convolution_bounds_hold(seed, size, stride, padding, dilation, groups):
+    torch.manual_seed(seed)
+    conv = nn.Conv2d(2, 4, (size, 3), (stride, 2), padding, dilation, groups, bias=False).double()
+    basis = torch.eye(2 * 8 * 7).double().view(-1, 2, 8, 7)
+    matrix, layer = conv(basis).flatten(1).detach().T, read_chain(conv, basis[:2]).layers[0]
+    for p in (2, math.inf):
+        exact = torch.linalg.matrix_norm(matrix, p).item()
+        assert exact * (1 - 1e-9) <= operator_norm(layer, p) <= 2 * exact
+
+
+def test_vgg_has_a_certificate_and_its_fast_form_agrees():
+    model, x = with_statistics(models.vgg(16, 1 / 16)).eval(), torch.rand(3, 3, 32, 32)
+    assert (certified_radius(model, x) > 0).all()
+    assert torch.allclose(prepare(model, x)[0].fast_scores(x)(x), model(x), rtol=1e-3, atol=1e-4)
+
+
+@given(st.integers(0, 10**6))
+def test_local_certificates_of_larger_networks_stay_below_the_attack(seed):
+    model, x = relu_net((10, 24, 24, 24, 4), seed), torch.randn(16, 10)
+    local, fast = (certified_radius(model, x, method=method) for method in ("local", "eclipse"))
+    assert (fast <= local).all() and (local <= stablib.boundary_distance(model, x).distance).all()
+
+
+def test_published_constants(reference):
+    assert lipschitz_bound(reference.network("eclipse_demo"), (4,)) == approx(
+        0.80903519727888, rel=1e-12
+    )
+    assert lipschitz_bound(reference.network("mnist_mlp_elu"), (784,)) == approx(83.52, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("name", "fast", "ratio"), [("mnist_mlp_4x256", 100.8, 5), ("cifar10_mlp_4x256", 478.8, 2.5)]
+)
+def test_tightness_on_the_papers_architecture(reference, name, fast, ratio):
+    model, x = reference.network(name), reference.test_images(name, 40).x
+    assert lipschitz_bound(model, x.shape[1:]) == approx(fast, abs=0.05)
+    assert lipschitz_bound(model, x.shape[1:], method="tuned") <= 0.8 * fast
+    result = stablib.measure_stability(model, x)
+    assert (
+        result.samples["lower"] <= result.samples["upper"]
+    ).all() and result.upper <= ratio * result.lower
+
+
+def test_a_common_shift_of_the_scores_costs_nothing():
+    model = lin()
+    model.weight.data += 1000
+    assert certified_radius(model, torch.tensor([[0.25, 0.5]])).item() == approx(0.25, rel=1e-6)

@@ -1,0 +1,143 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import MLP, RUNS, nine_samples
+from pytest import approx
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+import stablib
+from stablib.network.tracing import operation_name
+from stablib.training import models, optim
+from stablib.training.data import balanced_rows, crop_and_flip
+from stablib.training.loop import start_training
+from stablib.training.runs import VGGRun
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (48, 16), (16, 48)])
+def test_muon_agrees_with_pytorch(shape):
+    ours, theirs = ([nn.Parameter(torch.zeros(shape)) for _ in range(2)] for _ in range(2))
+    optimisers = optim.Muon(ours, lr=0.1), torch.optim.Muon(theirs, lr=0.1, weight_decay=0)
+    for _ in range(4):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn(shape)
+            b.grad = a.grad.clone()
+        for optimiser in optimisers:
+            optimiser.step()
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a - b).norm() < 8 * torch.finfo(torch.bfloat16).eps * b.norm()
+
+
+@pytest.mark.parametrize("rank", [0, 10, 256])
+def test_one_thread_orthogonalises_as_many_do(rank, monkeypatch):
+    monkeypatch.setattr(optim, "cpu_has_bfloat16", lambda: False)
+    gradient = torch.randn(2, 256, rank) / torch.arange(1, rank + 1) @ torch.randn(2, rank, 300)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    exact = optim.orthogonalise(gradient.double())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    error = (optim.orthogonalise(gradient) - exact).norm()
+    assert error <= 2 * torch.finfo(torch.bfloat16).eps * exact.norm()
+    assert optim.orthogonalise(gradient * torch.nan).isnan().all()  # divergence is no exception
+
+
+@pytest.mark.parametrize(
+    ("model", "hidden"), [(models.mlp(5, 4, 4, 3), 3), (models.vgg(11, 1 / 16), 7)]
+)
+def test_each_parameter_has_exactly_one_optimiser(model, hidden):
+    adam, muon = (o.param_groups[0]["params"] for o in optim.adam_and_muon(model, 1e-3))
+    assert (
+        sorted(map(id, adam + muon)) == sorted(map(id, model.parameters())) and len(muon) == hidden
+    )
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_sam_takes_the_gradient_uphill(adaptive):
+    model = nn.Linear(2, 1, bias=False)
+    w = model.weight.data = torch.tensor([[3.0, 4.0]])
+    optim.sam_backward(model, lambda: (model.weight**2).sum() / 2, 0.5, adaptive)
+    scale = w + 0.01 if adaptive else 1
+    assert torch.allclose(model.weight.grad, w + 0.5 * scale**2 * w / (scale * w).norm())
+    assert model.weight.tolist() == [[3, 4]]
+
+
+def test_sam_updates_the_running_statistics_once():
+    model, x, y = models.mlp(5, 4, 2, 3), torch.rand(8, 5), torch.arange(8) % 3
+    once = copy.deepcopy(model)
+    once(x)
+    optim.sam_backward(model, lambda: F.cross_entropy(model(x), y), 0.05)
+    assert all(map(torch.equal, model.buffers(), once.buffers()))
+
+
+@pytest.mark.parametrize("run", RUNS, ids=str)
+def test_nine_samples_in_batches_of_eight_on_the_right_device(run):
+    data = nine_samples()
+    with torch.device("meta"):
+        trainer = start_training(run, data)
+        history = list(trainer.epochs())
+    assert len(history) == 2 and not trainer.diverged
+    assert (
+        len(
+            stablib.measure_stability(
+                trainer.model, data.train.x, effort="low", method="spectral"
+            ).samples
+        )
+        == 9
+    )
+
+
+@pytest.mark.parametrize("run", RUNS, ids=str)
+def test_a_step_never_waits_for_the_device(run):
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(operation_name(func))
+            return func(*args, **(kwargs or {}))
+
+    data, seen = nine_samples(), set()
+    trainer = start_training(run, data)
+    with Watch():
+        trainer.step(data.train.x, data.train.y, torch.Generator())
+    assert "linear" in seen and not seen & {
+        "item",
+        "bool",
+        "tolist",
+        "nonzero",
+        "cpu",
+        "numpy",
+        "float",
+        "int",
+    }
+
+
+def test_training_stops_at_the_target_and_the_rate_follows_the_paper():
+    history = list(start_training(replace(MLP, epochs=500, lr=0.01), nine_samples()).epochs())
+    assert [line["accuracy"] == 1 for line in history] == [False] * (len(history) - 1) + [True]
+    rates = [VGGRun(dataset="cifar10").rate(epoch) for epoch in (0, 99, 100, 149, 150, 199)]
+    assert rates == approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
+
+
+@pytest.mark.parametrize(
+    ("depth", "parameters"), [(11, 9_231_114), (13, 9_416_010), (16, 14_728_266), (19, 20_040_522)]
+)
+def test_vgg_sizes(depth, parameters):
+    assert models.count_parameters(models.vgg(depth)) == parameters
+
+
+def test_subsets_are_balanced_and_nested():
+    labels = torch.randint(4, (200,))
+    small, large = balanced_rows(labels, 20), balanced_rows(labels, 80)
+    assert labels[large].bincount().tolist() == [20] * 4 and torch.equal(small, large[:20])
+    with pytest.raises(ValueError, match="class-balanced"):
+        balanced_rows(labels, 201)
+
+
+def test_augmentation_shifts_and_mirrors():
+    x = torch.rand(1, 3, 6, 6)
+    padded = F.pad(x[0], [1] * 4)
+    crops = [padded[:, i : i + 6, j : j + 6] for i in range(3) for j in range(3)]
+    crops = torch.stack(crops + [crop.flip(2) for crop in crops])
+    drawn = crop_and_flip(x.expand(300, -1, -1, -1), torch.Generator().manual_seed(0), border=1)
+    matches = (drawn[:, None] == crops).flatten(2).all(2)
+    assert matches.any(1).all() and matches.any(0).all()

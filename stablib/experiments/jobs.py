@@ -2,18 +2,22 @@
 
 import functools
 import inspect
+import os
+import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import Timeout
 
+from stablib.experiments.fingerprint import fingerprint, is_from_the_library
 from stablib.experiments.store import Entry, Store
 from stablib.files import read_json, read_tensors, write_json, write_tensors
+from stablib.network.classifier import without_tf32
 from stablib.progress import say, throttled, working
 from stablib.training.data import Data, load_data
 from stablib.training.loop import RECIPE_VERSION, start_training
@@ -29,7 +33,8 @@ _shared_data = functools.lru_cache(maxsize=6)(load_data)
 class Measurement:
     """`function(model, data, **settings)`, which returns the rows of a table.
 
-    After changing what a function computes, raise its `revision` attribute (1 if absent).
+    A user's function is known by its code, and one of the library by its name. After a change
+    that this misses, raise the function's `revision` attribute (1 if absent).
     """
 
     function: Callable[..., Rows]
@@ -37,18 +42,20 @@ class Measurement:
 
     @property
     def name(self) -> str:
-        return self.function.__name__
+        return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def identity(self, entry: Entry, data: Data) -> dict[str, Any]:
+    @functools.cached_property
+    def method(self) -> dict[str, Any]:
+        """What is measured, whatever the model."""
         arguments = inspect.signature(self.function).bind_partial(**self.settings)
         arguments.apply_defaults()
-        return {
-            "name": self.name,
-            "revision": getattr(self.function, "revision", 1),
-            "settings": arguments.arguments,
-            "weights": entry.record().get("weights_sha256"),
-            "test_data": data.test.fingerprint,
-        }
+        revision = getattr(self.function, "revision", 1)
+        code = {} if is_from_the_library(self.function) else {"code": fingerprint(self.function)}
+        return {"name": self.name, "revision": revision, "settings": arguments.arguments, **code}
+
+    def identity(self, entry: Entry, data: Data) -> dict[str, Any]:
+        weights = entry.record().get("weights_sha256")
+        return self.method | {"weights": weights, "test_data": data.test.fingerprint}
 
 
 @dataclass(frozen=True)
@@ -59,42 +66,60 @@ class Job:
     measurement: Measurement | None = None
     compiled: bool = False
     checkpoint_seconds: float = 5.0  # the least time between two checkpoints
+    further: tuple[Measurement, ...] = ()  # taken straight after `measurement`
 
     @property
     def data(self) -> Data:
         run, seed = self.run, self.run.seed if self.run.draw_subset else None
         return _shared_data(run.dataset, self.data_dir, run.n, run.side, seed)
 
-    @property
+    @functools.cached_property
     def entry(self) -> Entry:
         return self.store.entry(self.run, self.data)
 
-    def stored_rows(self) -> Rows | None:
-        """The measurement's rows, or None if they have yet to be computed."""
-        return self._stored().get("rows")
+    def measurements(self) -> list[Measurement]:
+        return [each for each in (self.measurement, *self.further) if each]
 
-    def _stored(self) -> dict[str, Any]:
-        if self.measurement is None:
+    def stored(self, measurement: Measurement | None) -> dict[str, Any]:
+        """The measurement's file, with its `rows` or its `error`; empty if there is none."""
+        if measurement is None:
             return {"rows": []}
-        identity = self.measurement.identity(self.entry, self.data)
-        return read_json(self.entry.measurement_file(self.measurement.name, identity)) or {}
+        identity = measurement.identity(self.entry, self.data)
+        return read_json(self.entry.measurement_file(measurement.name, identity)) or {}
+
+    def stored_rows(self) -> Rows | None:
+        """The rows of `measurement`, or None if they have yet to be computed."""
+        return self.stored(self.measurement).get("rows")
+
+    def missing(self) -> list[Measurement]:
+        return [each for each in self.measurements() if "rows" not in self.stored(each)]
 
     def problem(self) -> str | None:
-        """Why there is no result, as "status: cause"; None if there is one."""
+        """Why there is no whole result, as "status: cause"; None if there is one."""
         if (status := self.entry.status()) != "done":
             return f"{status}: {self.entry.record().get('error', 'see the progress lines')}"
-        if self.stored_rows() is None:
-            return f"not measured: {self._stored().get('error', 'see the progress lines')}"
+        if missing := self.missing():
+            return f"not measured: {self.stored(missing[0]).get('error', 'see the progress lines')}"
         return None
 
     def is_settled(self) -> bool:
         """Whether running it would change nothing. A failed run is worth another try."""
         status = self.entry.status()
-        return status == "diverged" or (status == "done" and self.stored_rows() is not None)
+        return status == "diverged" or (status == "done" and not self.missing())
 
 
 def perform(job: Job, device: torch.device, wait: bool = True) -> bool:
-    """Bring a job up to date. Returns False if another process has it and `wait` is off.
+    """Bring a job up to date. Returns False if another process has it and `wait` is off."""
+    try:
+        for _ in stepwise(job, device, wait):
+            pass
+    except Timeout:
+        return False
+    return True
+
+
+def stepwise(job: Job, device: torch.device, wait: bool) -> Iterator[None]:
+    """`perform`, with a pause after each training step. Raises Timeout in place of False.
 
     A failure is reported and recorded instead of raised, so that a sweep goes on.
     """
@@ -104,17 +129,25 @@ def perform(job: Job, device: torch.device, wait: bool = True) -> bool:
             for draft in entry.folder.rglob(".*.tmp"):  # left by a process that was killed
                 draft.unlink()
             if entry.status() not in ("done", "diverged"):
-                _train(job, device)
-            if not job.is_settled():
-                _measure(job, device)
+                yield from _train(job, device)
+            for measurement in job.missing() if entry.status() == "done" else ():
+                _measure(job, measurement, device)
     except Timeout:
-        return False
+        raise
     except Exception as error:
-        say(f"{job.run}: failed: {type(error).__name__}: {error}")
-    return True
+        say(f"{job.run}: failed: {_described(error)}")
 
 
-def _train(job: Job, device: torch.device) -> None:
+def machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
+    return f"{name}, {os.cpu_count()} cores"
+
+
+def _train(job: Job, device: torch.device) -> Iterator[None]:
     entry, data = job.entry, job.data
     record = {
         "status": "unfinished",
@@ -125,28 +158,31 @@ def _train(job: Job, device: torch.device) -> None:
         "sample_shape": list(data.train.x.shape[1:]),
         "classes": data.classes,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "hardware": machine(device),
         "torch": str(torch.__version__),
     }
     write_json(entry.record_file, record)
     try:
-        record |= _train_to_the_end(job, device)
+        record |= yield from _train_to_the_end(job, device)
     except Exception as error:
         with suppress(OSError):  # the disk may be what failed
-            failure = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
-            write_json(entry.record_file, record | failure)
+            write_json(entry.record_file, record | {"status": "failed", "error": _described(error)})
         raise
     write_json(entry.record_file, record)
     entry.checkpoint_file.unlink(missing_ok=True)
 
 
-def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
-    entry, run = job.entry, job.run
-    trainer = start_training(run, job.data.to(device), job.compiled)
+def _train_to_the_end(job: Job, device: torch.device) -> Generator[None, None, dict[str, Any]]:
+    entry, run, data = job.entry, job.run, job.data
+    trainer = start_training(run, replace(data, train=data.train.to(device)), job.compiled)
     if checkpoint := read_tensors(entry.checkpoint_file):
         trainer.restore(*checkpoint)
     say(f"{run}: " + (f"resuming after epoch {len(trainer.history)}" if checkpoint else "training"))
     report, saved = throttled(), time.monotonic()
-    for line in trainer.epochs():
+    for line in trainer.steps():
+        if line is None:
+            yield
+            continue
         report(f"{run}: epoch {line['epoch']} of at most {run.epochs}, loss {line['loss']:.3g}")
         if time.monotonic() - saved >= job.checkpoint_seconds:
             write_tensors(entry.checkpoint_file, trainer.state(), trainer.history)
@@ -159,16 +195,18 @@ def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
     return outcome | {"status": "done", "weights_sha256": checksum}
 
 
-def _measure(job: Job, device: torch.device) -> None:
-    entry, measurement = job.entry, job.measurement
-    assert measurement is not None
-    identity = measurement.identity(entry, job.data)
-    path = entry.measurement_file(measurement.name, identity)
+def _measure(job: Job, measurement: Measurement, device: torch.device) -> None:
+    identity = measurement.identity(job.entry, job.data)
+    path = job.entry.measurement_file(measurement.name, identity)
     try:
-        model, data = entry.model().to(device), job.data.to(device)
-        with working(f"{job.run}: measuring {measurement.name}"):
+        model, data = job.entry.model().to(device), job.data.to(device, job.run.dtype)
+        with working(f"{job.run}: measuring {measurement.name}"), without_tf32():
             rows = measurement.function(model, data, **measurement.settings)
-    except Exception as error:
-        write_json(path, identity | {"error": f"{type(error).__name__}: {error}"})
-        raise
-    write_json(path, identity | {"rows": rows})
+        write_json(path, identity | {"rows": rows})
+    except Exception as error:  # the run's other measurements may still succeed
+        say(f"{job.run}: failed: {_described(error)}")
+        write_json(path, identity | {"error": _described(error)})
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,9 +1,7 @@
 """What a notebook works with: its checked parameters, the run store and its result tables."""
 
 import os
-import platform
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from stablib.experiments.jobs import Job, Measurement, Rows
+from stablib.experiments.jobs import Job, Measurement, Rows, machine
 from stablib.experiments.store import Store, chosen_folder, open_store
 from stablib.experiments.workers import choose_device, run_locally, worker_devices
 from stablib.files import digest, read_json, write_atomically, write_json
@@ -164,15 +162,6 @@ def checked_lab(notebook: str, values: Mapping[str, Any]) -> Lab:
         lab = Lab(notebook, *resolve(notebook, {**values, **kept}))
     _ = lab.device  # an absent device fails here, before any work
     return lab
-
-
-def machine(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        name = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
-    return f"{name}, {os.cpu_count()} cores"
 
 
 def _labels(job: Job) -> dict[str, Any]:

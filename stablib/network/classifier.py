@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,12 +24,27 @@ T = TypeVar("T")
 BATCH_VALUES = 2**19  # input values per batch on a CPU, where small batches stay in the cache
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A GPU convolves with 10-bit mantissas by default, and a witness may hold only in those."""
+    backends: Any = torch.backends
+    operations = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    lowered = [each for each in operations if each.fp32_precision == "tf32"]
+    try:
+        for each in lowered:
+            each.fp32_precision = "ieee"
+        yield
+    finally:
+        for each in lowered:
+            each.fp32_precision = "tf32"
+
+
 def isolated(function: Callable[P, T]) -> Callable[P, T]:
-    """Run without gradients or autocast, whatever mode the caller is in."""
+    """Run without gradients, autocast or TF32, whatever mode the caller is in."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+        with torch.inference_mode(False), torch.no_grad(), without_tf32(), ExitStack() as stack:
             for device in ("cpu", "cuda"):
                 if torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, enabled=False))
@@ -132,6 +147,10 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     model = copy.deepcopy(model, memo)
     with suppress(NotImplementedError):  # an exported graph has its mode built in
         model.eval()
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN has a backward pass in training mode only
+            module.train().dropout = 0.0
+            module.flatten_parameters()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(False)
         if not parameter.sum().isfinite() and not parameter.isfinite().all():
@@ -213,7 +232,4 @@ def _batch_noise(classifier: Classifier, probe: Tensor) -> float:
             "the model scores a sample differently alone and in a batch, even in evaluation mode. "
             "Turn off its randomness and its batch statistics (export it after calling .eval())."
         )
-    # By default a GPU runs convolutions in TF32, whose rounding three rows may well not reveal.
-    convolves = any(weight.ndim > 2 for weight in classifier.model.parameters())
-    tf32 = probe.is_cuda and (convolves or torch.get_float32_matmul_precision() != "highest")
-    return max(min(change / size, 0.01) if size else 0.0, 2**-11 * tf32)
+    return min(change / size, 0.01) if size else 0.0

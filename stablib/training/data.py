@@ -66,6 +66,9 @@ class Split:
         """The first rows, or all of them for None."""
         return Split(self.x[:count], self.y[:count])
 
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Split":
+        return Split(self.x.to(device, dtype), self.y.to(device))
+
     @functools.cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(tuple(self.x.shape)).encode())
@@ -85,8 +88,8 @@ class Data:
     def splits(self) -> dict[str, Split]:
         return {"train": self.train, "test": self.test}
 
-    def to(self, device: torch.device) -> "Data":
-        train, test = (Split(s.x.to(device), s.y.to(device)) for s in (self.train, self.test))
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Data":
+        train, test = (split.to(device, dtype) for split in (self.train, self.test))
         return replace(self, train=train, test=test)
 
 

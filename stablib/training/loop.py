@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from stablib.network.layers import Conv, Dense
 from stablib.network.tracing import read_chain
 from stablib.training.data import Data, Split, crop_and_flip
 from stablib.training.optim import adam_and_muon, sam_backward
+from stablib.training.replay import replayed
 from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
 
 RECIPE_VERSION = 1  # part of every run's key: raise it when a change here alters trained weights
@@ -52,27 +54,48 @@ class Trainer:
 
     def epochs(self) -> Iterator[dict[str, float]]:
         """Train to the end, pausing after each epoch with its line of the history."""
+        return filter(None, self.steps())
+
+    def steps(self) -> Iterator[dict[str, float] | None]:
+        """As `epochs`, but with a None after each step, which a GPU may still be working on."""
+        x, y, generator = self.train.x, self.train.y, torch.Generator(self.train.x.device)
+
+        def step(rows: Tensor) -> Tensor:
+            return self.step(x[rows], y[rows], generator)
+
+        on_rows = replayed(step, generator, self.optimisers) if x.is_cuda else step
+        cuts = list(batch_starts(len(x), self.run.batch_size)[1:])
         while not self.finished:
-            self.history.append(self._epoch(len(self.history)))
+            started, epoch, total = time.perf_counter(), len(self.history), x.new_zeros(())
+            generator.manual_seed(self.run.seed * 1_000_003 + epoch)
+            self._set_rate(epoch)
+            order = torch.randperm(len(x), generator=generator, device=x.device)
+            for rows in order.tensor_split(cuts):
+                total.add_(on_rows(rows), alpha=len(rows))
+                yield None
+            line = self._summary(epoch + 1, float(total) / len(x))
+            self.history.append(line | {"seconds": time.perf_counter() - started})
             yield self.history[-1]
 
-    def _epoch(self, epoch: int) -> dict[str, float]:
-        started, x, y = time.perf_counter(), self.train.x, self.train.y
-        generator = torch.Generator(x.device).manual_seed(self.run.seed * 1_000_003 + epoch)
+    def _set_rate(self, epoch: int) -> None:
         if isinstance(self.run, VGGRun):
-            self.optimisers[0].param_groups[0]["lr"] = self.run.rate(epoch)
-        order = torch.randperm(len(x), generator=generator, device=x.device)
-        cuts = list(batch_starts(len(x), self.run.batch_size)[1:])
-        total = x.new_zeros(())
-        for rows in order.tensor_split(cuts):
-            total += self.step(x[rows], y[rows], generator) * len(rows)
-        total += 0 * sum(t.detach().sum() for t in self.model.state_dict().values())  # NaN weights
-        line = {"epoch": epoch + 1, "loss": float(total) / len(x)}
+            group = self.optimisers[0].param_groups[0]
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(self.run.rate(epoch))
+            else:
+                group["lr"] = self.run.rate(epoch)
+
+    def _summary(self, epoch: int, loss: float) -> dict[str, float]:
+        line = {"epoch": epoch, "loss": loss}
         if isinstance(self.run, MLPRun):
             line["accuracy"] = accuracy(self.model, self.train)
-        elif epoch + 1 in norm_epochs(self.run.epochs):
-            line |= layer_norms(self.model, x[:2])
-        return line | {"seconds": time.perf_counter() - started}
+        elif epoch in norm_epochs(self.run.epochs):
+            line |= layer_norms(self.model, self.train.x[:2])
+        else:
+            return line
+        # A last step can leave NaN in the weights and not in its loss.
+        line["loss"] += 0 * float(sum(t.sum() for t in self.model.state_dict().values()))
+        return line
 
     @torch.enable_grad()
     def step(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
@@ -100,12 +123,13 @@ class Trainer:
 
     def _attacked(self, run: VGGRun, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """PGD against the model in evaluation mode, where BatchNorm folds away."""
-        chain, steps = (
-            read_chain(self.model.eval(), x[:2], x.dtype),
-            (run.step_size, run.attack_steps),
-        )
+        chain = read_chain(self.model.eval(), x[:2], x.dtype)
         with self._precision():
-            chain = tuned_for_gradients(chain)
+            # Autocast would convert the weights again at every step.
+            chain = tuned_for_gradients(chain).to(
+                torch.bfloat16 if run.mixed_precision else x.dtype
+            )
+            steps = run.step_size, run.attack_steps
             return ascend(chain, x, y, Threat(run.epsilon), *steps, generator, self.compiled)
 
     def _precision(self) -> torch.autocast:
@@ -137,14 +161,19 @@ class Trainer:
 
 def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
     """A fresh trainer, on the device that holds the data."""
-    model = run.build(tuple(data.train.x.shape[1:]), data.classes).to(data.train.x.device)
-    if isinstance(run, VGGRun):
-        model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        sgd = torch.optim.SGD(
-            model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay, foreach=True
-        )
-        return Trainer(run, data.train, model, [sgd], compiled)
-    return Trainer(run, data.train, model, adam_and_muon(model, run.lr))
+    device = data.train.x.device
+    train = data.train.to(device, run.dtype)
+    model = run.build(tuple(train.x.shape[1:]), data.classes).to(device)
+    if not isinstance(run, VGGRun):
+        return Trainer(run, train, model, adam_and_muon(model, run.lr))
+    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    options: dict[str, Any] = {"lr": run.lr, "foreach": True}
+    if device.type == "cuda":  # a replayed step sees a new rate only if that is a tensor
+        options = {"lr": torch.tensor(run.lr, device=device), "fused": True}
+    sgd = torch.optim.SGD(
+        model.parameters(), momentum=run.momentum, weight_decay=run.weight_decay, **options
+    )
+    return Trainer(run, train, model, [sgd], compiled)
 
 
 def norm_epochs(epochs: int) -> set[int]:

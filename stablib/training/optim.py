@@ -16,7 +16,7 @@ class Muon(torch.optim.Optimizer):
     """Nesterov momentum with each update made nearly orthogonal (Jordan et al.).
 
     It follows `torch.optim.Muon` with no weight decay, but treats matrices of one shape as a
-    batch, takes convolution kernels, and avoids bfloat16 on a CPU that would only emulate it.
+    batch, takes convolution kernels, and avoids bfloat16 where it would only be emulated.
     """
 
     def __init__(self, params: Iterable[Tensor], lr: float = 1e-3, momentum: float = 0.95) -> None:
@@ -54,7 +54,7 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
         return orthogonalise(matrices.mT, steps).mT
     a, b, c = NEWTON_SCHULZ
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_(min=1e-7)
-    if x.is_cuda or cpu_has_bfloat16():
+    if x.dtype != torch.float64 and has_bfloat16(x.device):
         x = x.bfloat16()
     elif x.shape[1] >= 256 and torch.get_num_threads() == 1 and x.is_cpu and x.isfinite().all():
         return _on_the_spectrum(x, steps)
@@ -76,6 +76,13 @@ def _on_the_spectrum(x: Tensor, steps: int) -> Tensor:
         now = squares * gain**2
         gain *= a + b * now + c * now**2
     return vectors * gain[:, None] @ (vectors.mT @ x)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device computes in it natively. Emulated, it is slower than float32."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cuda" or cpu_has_bfloat16()  # a cluster's GPUs cannot be asked
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from stablib.training import models
 from stablib.training.data import DATASETS
 
 # Left out of a run's key while they are off, so that stored runs without them keep their keys.
-OPTIONAL_SETTINGS = {"draw_subset"}
+OPTIONAL_SETTINGS = {"draw_subset", "float64"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +28,15 @@ class Run:
     batch_size: int
     lr: float
     mixed_precision: bool = False  # bfloat16 in the forward passes of training
+    float64: bool = False  # slower, but then every CPU trains the same weights to many digits
     draw_subset: bool = False  # the seed chooses the n samples too, instead of taking the first
 
     def __post_init__(self) -> None:
         if self.dataset not in DATASETS:
             raise ValueError(f"there is no data set {self.dataset!r}; choose from {list(DATASETS)}")
         self._require(depth=1, epochs=1, batch_size=2, seed=0)
+        if self.float64 and self.mixed_precision:
+            raise ValueError("float64 and mixed_precision exclude each other; turn one of them off")
         for name in ("width", "lr"):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be a positive number, not {getattr(self, name)}")
@@ -43,6 +46,15 @@ class Run:
             if not getattr(self, name) >= bound:
                 raise ValueError(f"{name} must be at least {bound}, not {getattr(self, name)}")
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights and the data."""
+        return torch.float64 if self.float64 else torch.float32
+
+    @property
+    def precision(self) -> str:
+        return "bfloat16" if self.mixed_precision else "float64" if self.float64 else "float32"
+
     def settings(self) -> dict[str, Any]:
         given = {k: v for k, v in asdict(self).items() if v or k not in OPTIONAL_SETTINGS}
         return {"kind": self.kind, **given}
@@ -51,7 +63,11 @@ class Run:
         """The untrained model for this seed. The global random state is left as it was."""
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(self.seed)
-            return self._architecture(sample_shape, classes).float()
+            model = self._architecture(sample_shape, classes).to(self.dtype)
+            for layer in model.modules() if self.float64 else ():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    layer.reset_parameters()  # drawn in float32, the last bit depends on the CPU
+            return model
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         raise NotImplementedError

@@ -79,6 +79,7 @@ def test_everything_that_affects_training_is_in_the_key(job):
     changes |= {
         "mixed_precision": True,
         "draw_subset": True,
+        "float64": True,
         "target_accuracy": 0.9,
         "batch_norm": False,
         "sharpness": "sam",

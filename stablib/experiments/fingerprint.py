@@ -1,0 +1,121 @@
+"""What a user's function computes, as far as that can be read without running it."""
+
+import dis
+import functools
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from itertools import pairwise
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from stablib.files import digest
+
+PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
+
+
+def is_from_the_library(function: Callable[..., Any]) -> bool:
+    """A wrapper that only borrowed a library function's name is not."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    exported = getattr(module, getattr(function, "__name__", ""), None) is function
+    return exported and function.__module__.startswith("stablib.")
+
+
+def fingerprint(function: Callable[..., Any]) -> str:
+    """A hash of the code, and of the values and neighbouring code that it reads.
+
+    Comments, layout and position play no part. docs/store.md lists what goes unnoticed.
+    """
+    # Code is followed within the modules that define the function. Beyond lie whole libraries.
+    home = {getattr(inspect.unwrap(function), "__module__", None), type(function).__module__}
+    home.discard("builtins")
+    seen: dict[int, Any] = {}  # holding the values keeps their ids unique
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, PLAIN):
+            return repr(value)
+        if id(value) in seen:
+            return "itself"
+        seen[id(value)] = value
+        description = [type(value).__name__, contents(value)]
+        del seen[id(value)]
+        return description
+
+    def contents(value: Any) -> Any:
+        match value:
+            case list() | tuple():
+                return [describe(item) for item in value]
+            case set() | frozenset():
+                return sorted(digest(describe(item)) for item in value)
+            case dict():
+                return describe(list(value.items()))
+            case torch.Tensor():
+                raw = value.detach().cpu().to_dense().contiguous().flatten().view(torch.uint8)
+                return describe((value.dtype, value.shape, raw.numpy()))
+            case np.ndarray() if value.dtype != object:
+                return [value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()]
+            case pd.DataFrame() | pd.Series():
+                return value.to_csv()
+            case CodeType():
+                return [value.co_code.hex(), describe((value.co_names, value.co_consts))]
+            case FunctionType() if value is function or value.__module__ in home:
+                defaults = value.__defaults__, value.__kwdefaults__
+                return describe((value.__code__, defaults, _values_read(value)))
+            case functools.partial():
+                return describe((value.func, value.args, value.keywords))
+            case MethodType():
+                return describe((value.__func__, value.__self__))
+            case property():
+                return describe(value.fget)
+            case type() if value.__module__ in home:
+                return describe({k: v for k, v in vars(value).items() if _is_written(k, v)})
+            case type() | ModuleType():
+                return value.__name__
+            case _ if callable(value) and hasattr(value, "__wrapped__"):
+                return describe(value.__wrapped__)
+            case _ if type(value).__module__ in home and hasattr(value, "__dict__"):
+                return describe((type(value), vars(value)))
+            case _ if is_dataclass(value):
+                return describe([getattr(value, field.name) for field in fields(value)])
+        return getattr(value, "__qualname__", None)
+
+    return digest(describe(function))
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a member of a class is its author's, and not Python's bookkeeping."""
+    return not name.startswith("__") or isinstance(member, FunctionType)
+
+
+def _values_read(function: FunctionType) -> dict[str, Any]:
+    """Its outside variables, less those it writes: a log or a counter is no input."""
+    instructions = list(_instructions(function.__code__))
+    names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+    values = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # a variable that has no value yet
+            values[name] = cell.cell_contents
+    written = {
+        this.argval
+        for this, following in pairwise(instructions)
+        if this.opname in ("STORE_GLOBAL", "STORE_DEREF")
+        or (following.argval == "append" and following.opname in ("LOAD_METHOD", "LOAD_ATTR"))
+    }
+    return {name: values[name] for name in sorted(values.keys() - written)}
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:  # comprehensions and inner functions
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

@@ -13,7 +13,7 @@ from typing import Any
 MOVED = {
     "attacks": "attacks.within_radius",
     "certificates": "certificates.radius",
-    "claims": "study.claims",
+    "claims": "study.claims study.verdicts study.paper_b study.tables",
     "classifier": "network.classifier",
     "data": "training.data",
     "distance": "attacks.distance",

@@ -30,20 +30,30 @@ def throttled(seconds: float = 10.0) -> Callable[[str], None]:
 
 
 @contextmanager
-def working(task: str, seconds: float = 15.0) -> Iterator[None]:
-    """Announce a task that has no steps to count, and keep saying that it is still going."""
-    started, over = time.monotonic(), threading.Event()
+def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Call `action` at this interval, from another thread, for as long as the block runs."""
+    over = threading.Event()
 
-    def remind() -> None:
+    def repeat() -> None:
         while not over.wait(seconds):
-            say(f"{task} ({time.monotonic() - started:.0f} s so far)")
+            action()
 
-    say(task)
-    threading.Thread(target=remind, daemon=True).start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         over.set()
+        thread.join()
+
+
+@contextmanager
+def working(task: str, seconds: float = 15.0) -> Iterator[None]:
+    """Announce a task that has no steps to count, and keep saying that it is still going."""
+    started = time.monotonic()
+    say(task)
+    with repeating(lambda: say(f"{task} ({time.monotonic() - started:.0f} s so far)"), seconds):
+        yield
 
 
 def without_progress(text: str) -> str:

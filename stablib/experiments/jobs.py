@@ -20,9 +20,9 @@ from stablib.files import read_json, read_tensors, write_json, write_tensors
 from stablib.network.classifier import without_tf32
 from stablib.progress import say, throttled, working
 from stablib.training.data import Data, load_data
-from stablib.training.loop import RECIPE_VERSION, start_training
+from stablib.training.loop import RECIPE_VERSION, layer_norms, start_training
 from stablib.training.models import count_parameters
-from stablib.training.runs import Run
+from stablib.training.runs import Run, VGGRun
 
 Rows = list[dict[str, Any]]
 # Shared between jobs, so that each subset is cut and fingerprinted once.
@@ -175,6 +175,7 @@ def _train(job: Job, device: torch.device) -> Iterator[None]:
 def _train_to_the_end(job: Job, device: torch.device) -> Generator[None, None, dict[str, Any]]:
     entry, run, data = job.entry, job.run, job.data
     trainer = start_training(run, replace(data, train=data.train.to(device)), job.compiled)
+    norms = layer_norms(trainer.model, trainer.train.x[:2]) if isinstance(run, VGGRun) else {}
     if checkpoint := read_tensors(entry.checkpoint_file):
         trainer.restore(*checkpoint)
     say(f"{run}: " + (f"resuming after epoch {len(trainer.history)}" if checkpoint else "training"))
@@ -188,6 +189,7 @@ def _train_to_the_end(job: Job, device: torch.device) -> Generator[None, None, d
             write_tensors(entry.checkpoint_file, trainer.state(), trainer.history)
             saved = time.monotonic()
     outcome = {"parameters": count_parameters(trainer.model), "history": trainer.history}
+    outcome |= {"start": {"epoch": 0, **norms}} if norms else {}
     if trainer.diverged:
         say(f"{run}: diverged in epoch {len(trainer.history)}")
         return outcome | {"status": "diverged"}

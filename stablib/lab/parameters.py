@@ -10,14 +10,16 @@ from typing import Any, Literal, TypeVar, get_type_hints
 import yaml
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from stablib.study.grids import DataGrid, Grid
+from stablib.study.grids import ComplexityGrid, DataGrid, Grid
 from stablib.study.profiles import default_grid
+from stablib.study.sweeps import planned_runs
 from stablib.training.data import DATASETS
 
 T = TypeVar("T")
 # These hold for every data set alike, since one table measures them all.
 UNIFORM = {"datasets", "per_dataset", "epsilon", "test_steps", "target_accuracy"}
-UNIFORM |= {"points", "protocol_points", "local_points", "strong_points"}
+UNIFORM |= {"points", "protocol_points", "local_points", "strong_points", "per_depth"}
+UNIFORM |= {"map_sizes", "map_taus", "map_rates", "map_steps", "map_short_recipe"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Settings:
     executor: Literal["local", "slurm"] = "local"
     slurm: dict[str, Any] = field(default_factory=dict)
     mixed_precision: bool | None = None
+    float64: bool | None = None
     compiled: bool = False
     redraw: bool = False
 
@@ -58,23 +61,30 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     settings = overridden(Settings(), values)
     grid = overridden(default_grid(notebook, settings.profile), values)
     if isinstance(grid, DataGrid):
-        # The profile's exceptions give way to a value that the user set for every data set.
-        own = values.get("per_dataset") is not None
-        exceptions = {}
-        for name, given in grid.per_dataset.items():
-            reject_unknown(given, [name for name in names_of(grid) if name not in UNIFORM])
-            kept = [key for key in given if own or values.get(key) is None]
-            exceptions[name] = {key: getattr(overridden(grid, given), key) for key in kept}
-        grid = replace(grid, per_dataset=exceptions)
+        grid = replace(grid, per_dataset=_exceptions(grid, "per_dataset", values))
+    if isinstance(grid, ComplexityGrid):
+        grid = replace(grid, per_depth=_exceptions(grid, "per_depth", values))
+        if values.get("weight_decay") is not None and values.get("least_tau") is None:
+            grid = replace(grid, least_tau=0)  # a decay that the user chose is not raised
     images = [name for name, facts in DATASETS.items() if len(facts.shape) == 3]
     for name in (*getattr(grid, "datasets", ()), *getattr(grid, "per_dataset", ())):
         if name not in images:
             raise ValueError(f"there is no image data set {name!r}; choose from {images}")
-    for run in grid.runs():  # building the runs checks each one
+    for run in planned_runs(notebook, grid):  # building the runs checks each one
         if run.n is not None and not 2 <= run.n <= DATASETS[run.dataset].size:
             size = DATASETS[run.dataset].size
             raise ValueError(f"{run.dataset} allows 2 to {size} training samples, not {run.n}")
     return settings, grid
+
+
+def _exceptions(grid: Grid, kind: str, values: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
+    """Checked and parsed. The profile's own give way to a value that the user set for all."""
+    own, exceptions = values.get(kind) is not None, {}
+    for case, given in getattr(grid, kind).items():
+        reject_unknown(given, [name for name in names_of(grid) if name not in UNIFORM])
+        kept = [key for key in given if own or values.get(key) is None]
+        exceptions[case] = {key: getattr(overridden(grid, given), key) for key in kept}
+    return exceptions
 
 
 def overridden(holder: T, values: Mapping[str, Any]) -> T:

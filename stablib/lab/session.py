@@ -12,7 +12,8 @@ import torch
 from stablib.experiments.jobs import Job, Measurement, Rows, machine
 from stablib.experiments.store import Store, chosen_folder, open_store
 from stablib.experiments.workers import choose_device, run_locally, worker_devices
-from stablib.files import digest, read_json, write_atomically, write_json
+from stablib.files import digest, read_json, write_json
+from stablib.lab.ledger import Ledger, open_ledger
 from stablib.lab.parameters import (
     Settings,
     injected_names,
@@ -20,10 +21,14 @@ from stablib.lab.parameters import (
     reject_unknown,
     resolve,
 )
-from stablib.study.claims import describe_scale
-from stablib.study.grids import DataGrid, Grid
-from stablib.training.data import DATASETS
-from stablib.training.runs import Run, VGGRun
+from stablib.progress import repeating
+from stablib.study.grids import DataGrid, Grid, VGGGrid
+from stablib.study.sweeps import Sweep, history, planned
+from stablib.study.tables import SETTLED, describe_scale, known_results, read_table, write_table
+from stablib.training.optim import has_bfloat16
+from stablib.training.runs import Run
+
+SAVE_SECONDS = 60.0  # between two writings of the tables of a sweep that is under way
 
 
 @dataclass(frozen=True)
@@ -66,56 +71,91 @@ class Lab:
         return (read_json(self.settings_file) or {})["hardware"]
 
     def as_trained(self, run: Run) -> Run:
-        """The run in the precision that it gets here: mixed on CUDA, unless told otherwise."""
-        mixed = self.settings.mixed_precision
+        """The run in the precision that it gets here. docs/parameters.md has the defaults."""
+        settings, device = self.settings, self.device
+        mixed, float64 = settings.mixed_precision, settings.float64 or run.float64
         if mixed is None:
-            mixed = self.device.type == "cuda" and isinstance(self.grid, DataGrid)
-        return replace(run, mixed_precision=mixed)
+            long_on_a_cpu = settings.profile != "quick" and isinstance(self.grid, VGGGrid)
+            pays = isinstance(self.grid, DataGrid) if device.type == "cuda" else long_on_a_cpu
+            mixed = pays and has_bfloat16(device) and not float64
+        if settings.float64 is None:
+            float64 = float64 or (settings.profile == "quick" and not mixed)
+        return replace(run, mixed_precision=mixed, float64=float64)
 
     def job(self, run: Run, store: Store, measurement: Measurement | None = None) -> Job:
-        return Job(self.as_trained(run), store, self.data_dir, measurement, self.settings.compiled)
+        job = Job(self.as_trained(run), store, self.data_dir, measurement, self.settings.compiled)
+        # Writing a checkpoint holds up every stream of a GPU.
+        return replace(job, checkpoint_seconds=60) if self.device.type == "cuda" else job
 
     def table(self, name: str, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
         """Save a result table and read it back. With `redraw`, only read it."""
-        path = self.out_dir / "tables" / f"{name}.csv"
         if not self.settings.redraw:
-            write_atomically(path, make().to_csv(index=False, float_format="%.8g").encode())
-            record = read_json(self.settings_file) or {}
-            write_json(
-                self.settings_file, record | {"tables": sorted({*record.get("tables", []), name})}
-            )
-        elif not path.exists():
-            raise ValueError(f"there is no table {path} to redraw; run once without redraw")
-        return pd.read_csv(path)
+            self._save(name, make())
+        return self._read(name)
+
+    def results(self) -> dict[str, pd.DataFrame]:
+        """This notebook's tables, as `stablib.study.sweeps` plans them, less unfinished runs."""
+        sweeps = planned(self.notebook, self.grid)
+        if self.settings.redraw and not self._path("vgg_norms").exists():
+            sweeps.pop("vgg_norms", None)  # not every release wrote it
+        tables = self.measure_all(sweeps)
+        return {name: table[table["status"].isin(SETTLED)].copy() for name, table in tables.items()}
 
     def measure(
         self, name: str, runs: Sequence[Run], function: Callable[..., Rows], **settings: Any
     ) -> pd.DataFrame:
         """The table of `function(model, data, **settings)` over the runs, training where needed."""
-
-        def make() -> pd.DataFrame:
-            jobs = self.complete(runs, Measurement(function, settings))
-            return pd.DataFrame([row for job in jobs for row in _rows(job)])
-
-        table = self.table(name, make)
-        for row in table[table["status"] != "done"].itertuples():
-            print(f"Missing from the figures: run {row.run} ({row.status}).")
-        return table
+        return self.measure_all({name: Sweep(runs, Measurement(function, settings))})[name]
 
     def histories(self, name: str, runs: Sequence[Run]) -> pd.DataFrame:
         """A row for each epoch of each run."""
+        return self.measure_all({name: Sweep(runs, history)})[name]
 
-        def make() -> pd.DataFrame:
-            jobs = self.complete(runs)
-            lines = [(job, job.entry.record().get("history", [])) for job in jobs]
-            return pd.DataFrame([_labels(job) | line for job, history in lines for line in history])
-
-        return self.table(name, make)
+    def measure_all(self, sweeps: Mapping[str, Sweep]) -> dict[str, pd.DataFrame]:
+        """Several tables at once. A run is measured for all of them as soon as it is trained."""
+        if not self.settings.redraw:
+            self._fill(sweeps)
+        tables = {}
+        missing: dict[str, str] = {}
+        for name in sweeps:
+            table = tables[name] = self._read(name)
+            table["status"] = table.get("status", "done")  # a history may have none
+            missing |= dict(table.loc[table["status"] != "done", ["run", "status"]].to_numpy())
+        for run, status in missing.items():
+            print(f"Missing from the figures: run {run} ({status}).")
+        return tables
 
     def complete(self, runs: Sequence[Run], measurement: Measurement | None = None) -> list[Job]:
         """Train and measure whatever the store lacks."""
         store = open_store(self.settings.store_dir)
         jobs = [self.job(run, store, measurement) for run in runs]
+        self._perform(jobs)
+        if all(job.problem() for job in jobs):
+            raise _no_result(jobs[0])
+        return jobs
+
+    def ledger(self, sweeps: Mapping[str, Sweep], store: Store) -> Ledger:
+        jobs = {run: self.job(run, store) for sweep in sweeps.values() for run in sweep.runs}
+        either = self.settings.mixed_precision is None
+        return open_ledger(sweeps, jobs, known_results(self.out_dir / "tables"), either)
+
+    def _fill(self, sweeps: Mapping[str, Sweep]) -> None:
+        ledger = self.ledger(sweeps, open_store(self.settings.store_dir))
+
+        def save() -> None:
+            for name, table in ledger.tables().items():
+                self._save(name, table)
+
+        try:
+            with repeating(save, SAVE_SECONDS):
+                self._perform(ledger.pending())
+        finally:
+            save()
+        for name, table in ledger.tables().items():
+            if not (table["status"] == "done").any():
+                raise _no_result(ledger.jobs[sweeps[name].runs[0]])
+
+    def _perform(self, jobs: Sequence[Job]) -> None:
         pending = [job for job in jobs if not job.is_settled()]  # loads the data, or fails early
         if pending and self.settings.executor == "slurm":
             from stablib.experiments.slurm import run_on_slurm
@@ -123,11 +163,20 @@ class Lab:
             run_on_slurm(pending, self.device.type, self.settings.slurm)
         elif pending:
             run_locally(pending, worker_devices(self.device, self.settings.workers))
-        if all(job.problem() for job in jobs):
-            raise RuntimeError(
-                f"no run gave a result. The first, {jobs[0].run}: {jobs[0].problem()}"
-            )
-        return jobs
+
+    def _path(self, name: str) -> Path:
+        return self.out_dir / "tables" / f"{name}.csv"
+
+    def _read(self, name: str) -> pd.DataFrame:
+        if not (path := self._path(name)).exists():
+            raise ValueError(f"there is no table {path} to redraw; run once without redraw")
+        return read_table(path)
+
+    def _save(self, name: str, table: pd.DataFrame) -> None:
+        write_table(self._path(name), table)
+        record = read_json(self.settings_file) or {}
+        names = sorted({*record.get("tables", []), name})
+        write_json(self.settings_file, record | {"tables": names})
 
     def scale(self, table: pd.DataFrame) -> str:
         """The data, sizes and seeds behind a table, for the caption of its figure."""
@@ -137,13 +186,20 @@ class Lab:
 def open_lab(notebook: str, namespace: Mapping[str, Any]) -> tuple[Lab, Any]:
     """Check a notebook's parameters, found among its variables. Returns the lab and its grid."""
     reject_unknown(injected_names(namespace), parameter_names(notebook))
+    if "mixed_precision" in namespace and "float64" not in namespace:
+        # A notebook from before these two parameters keeps the runs that it has in the store.
+        namespace = {"float64": False, "draw_subsets": False, **namespace}
     lab = checked_lab(notebook, namespace)
     if not lab.settings.redraw:
         before, grid = read_json(lab.settings_file) or {}, asdict(lab.grid)
         tables = before.get("tables", [])
         if digest(before.get("grid")) != digest(grid):
-            while tables:  # they would be judged, and redrawn, as results of the new grid
-                (lab.out_dir / "tables" / f"{Path(tables.pop()).name}.csv").unlink(missing_ok=True)
+            # Left in place, they would be judged and redrawn as results of the new grid.
+            aside = lab.out_dir / "tables" / f"grid-{digest(before.get('grid'))[:8]}"
+            while tables:
+                if (path := lab._path(Path(tables.pop()).name)).exists():
+                    aside.mkdir(exist_ok=True)
+                    path.replace(aside / path.name)
         hardware = "a Slurm cluster" if lab.settings.executor == "slurm" else machine(lab.device)
         record: dict[str, Any] = {"profile": lab.settings.profile, "grid": grid, "tables": tables}
         write_json(
@@ -158,23 +214,12 @@ def checked_lab(notebook: str, values: Mapping[str, Any]) -> Lab:
         stored = read_json(lab.settings_file)
         if stored is None:
             raise ValueError(f"{lab.out_dir} has no results of notebook {notebook} to redraw")
-        kept = {"profile": stored["profile"], "out_dir": str(lab.out_dir), **stored["grid"]}
+        kept = {"profile": stored["profile"], "out_dir": str(lab.out_dir)}
+        kept |= asdict(type(lab.grid)(**stored["grid"]))  # a field that they lack was off
         lab = Lab(notebook, *resolve(notebook, {**values, **kept}))
     _ = lab.device  # an absent device fails here, before any work
     return lab
 
 
-def _labels(job: Job) -> dict[str, Any]:
-    run, data = job.run, job.data
-    labels = {"run": f"#{job.entry.key[:8]}", "dataset": DATASETS[run.dataset].title}
-    sizes = {"n": len(data.train), "depth": run.depth, "width": run.width, "seed": run.seed}
-    if isinstance(run, VGGRun):
-        return labels | sizes | {"training": run.training, "weight_decay": run.weight_decay}
-    return labels | sizes | {"sharpness": run.settings()["sharpness"]}
-
-
-def _rows(job: Job) -> Rows:
-    record, problem = job.entry.record(), job.problem()
-    facts = _labels(job) | {"d": job.data.train.x[0].numel(), "p": record.get("parameters")}
-    facts |= {"epochs": len(record.get("history", [])), "status": (problem or "done").split(":")[0]}
-    return [facts | row for row in ([{}] if problem else job.stored_rows() or [])]
+def _no_result(job: Job) -> RuntimeError:
+    return RuntimeError(f"no run gave a result. The first, {job.run}: {job.problem()}")

@@ -12,6 +12,8 @@ import torch
 from stablib.experiments.store import Store, open_store
 from stablib.lab.session import Lab
 from stablib.progress import say
+from stablib.study.sweeps import planned, planned_runs
+from stablib.study.tables import SETTLED
 from stablib.training.data import DATASETS, Data, Split, needs_download
 from stablib.training.loop import start_training
 from stablib.training.runs import Run, VGGRun, run_from
@@ -23,24 +25,32 @@ def dry_run(labs: Sequence[Lab]) -> str:
     device = labs[0].local_device
     rows: dict[Run, dict] = {}
     for lab in labs:
-        for run in lab.grid.runs():
+        sweeps = {
+            name: replace(sweep, runs=[r for r in sweep.runs if _has_data(r, lab)])
+            for name, sweep in planned(lab.notebook, lab.grid).items()
+        }
+        ledger = lab.ledger(sweeps, store)
+        for run in planned_runs(lab.notebook, lab.grid):
             if run not in rows:
-                absent = needs_download(run.dataset, lab.data_dir)
-                status = "new" if absent else lab.job(run, store).entry.status()
+                status = ledger.status(run) if run in ledger.jobs else "new (needs download)"
                 timed = lab.as_trained(run) if device.type == lab.device.type else run
-                left = 0 if status in ("done", "diverged") else training_seconds(timed, device)
-                status = "stored" if status == "done" else status + " (needs download)" * absent
+                left = 0 if status in (*SETTLED, "in tables") else training_seconds(timed, device)
+                status = "stored" if status == "done" else status
                 rows[run] = {"notebook": lab.notebook, "run": run, "status": status, "time": left}
     if not rows:
         return "These notebooks train nothing in the store."
     table = pd.DataFrame(rows.values())
-    total, stored = table["time"].sum(), (table["status"] == "stored").sum()
+    total, stored = table["time"].sum(), table["status"].isin(["stored", "in tables"]).sum()
     return (
         f"{table.assign(time=table['time'].map(_duration)).to_string(index=False)}\n\n"
         f"{len(table)} runs, {stored} stored. Estimated training time on one {device.type} device: "
         f"{_duration(total)}.\nThis assumes that every MLP runs to its epoch cap, and leaves out "
         "the measurements."
     )
+
+
+def _has_data(run: Run, lab: Lab) -> bool:
+    return not needs_download(run.dataset, lab.data_dir)
 
 
 def training_seconds(run: Run, device: torch.device) -> float:
@@ -50,7 +60,7 @@ def training_seconds(run: Run, device: torch.device) -> float:
     probe = replace(run, n=None, seed=0, epochs=1, dataset=_first_alike(run.dataset))
     if not isinstance(probe, VGGRun):
         return steps * _step_seconds(probe, device)
-    probe = replace(probe, weight_decay=5e-4)
+    probe = replace(probe, weight_decay=5e-4, lr=0.1, draw_subset=False)
     plain = _step_seconds(replace(probe, epsilon=0, step_size=0, attack_steps=0), device)
     timed = min(probe.attack_steps, 2)
     attack = _step_seconds(replace(probe, attack_steps=timed), device) - plain if timed else 0
@@ -67,13 +77,15 @@ def _step_seconds(run: Run, device: torch.device) -> float:
     say(f"timing {run}")
     facts, generator = DATASETS[run.dataset], torch.Generator(device).manual_seed(0)
     shape = (facts.shape[0], run.side, run.side) if run.side else facts.shape
-    x = torch.rand(run.batch_size, *shape, generator=generator, device=device)
-    batch = Split(x, torch.arange(run.batch_size, device=device) % facts.classes)
-    trainer = start_training(run, Data(run.dataset, batch, batch, facts.classes))
+    x = torch.rand(5 * run.batch_size, *shape, generator=generator, device=device)
+    split = Split(x, torch.arange(len(x), device=device) % facts.classes)
+    steps = start_training(run, Data(run.dataset, split, split, facts.classes)).steps()
     times: list[float] = []
     while len(times) < 5 and (device.type == "cuda" or sum(times) < 2):
         started = time.perf_counter()
-        float(trainer.step(batch.x, batch.y, generator))  # reading the loss waits for the device
+        next(steps)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
         times.append(time.perf_counter() - started)
     return min(times)
 

@@ -15,7 +15,8 @@ from pygments.formatters import HtmlFormatter
 
 from stablib.files import read_json, write_atomically
 from stablib.progress import without_progress
-from stablib.study.claims import RULE, claims_table
+from stablib.study.claims import claims_table
+from stablib.study.verdicts import RULE
 
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("stablib.report"), autoescape=True)
 # nbconvert's plain cells, with the long list of parameters folded away.

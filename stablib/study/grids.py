@@ -1,23 +1,29 @@
 """What a notebook runs. Every field is a notebook parameter; `profiles` gives the values."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, Context, Decimal
 from itertools import product
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from stablib.training.runs import MLPRun, Run, VGGRun
+from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
 
 Counts = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
+Amounts = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
 SAM_RADIUS = {"none": 0.0, "sam": 0.05, "asam": 0.5}  # the defaults of the SAM and ASAM papers
+# The map's starting point: a recipe that fits quickly, and in which decay hardly acts.
+SHORT_RECIPE: dict[str, Any] = {"sizes": (800,), "epochs": 50, "batch_size": 50, "lr": 0.01}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
     seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (0,)
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> Sequence[Run]:
         return []
 
 
@@ -47,6 +53,7 @@ class LawGrid(Grid):
 class DataGrid(Grid):
     datasets: Names
     per_dataset: dict[str, dict[str, Any]] = field(default_factory=dict)  # exceptions to the fields
+    draw_subsets: bool = False  # each seed trains on a subset of its own
 
     def parts(self) -> list[tuple[str, Self]]:
         """Each data set with the grid that applies to it."""
@@ -92,6 +99,7 @@ class MLPGrid(DataGrid):
     def _runs(self, dataset: str, depths: tuple[int, ...], sharpness: str) -> list[Run]:
         shared = _fields(self, "n", "epochs", "batch_size", "lr", "target_accuracy")
         shared |= {"dataset": dataset, "sharpness": sharpness, "rho": SAM_RADIUS[sharpness]}
+        shared["draw_subset"] = self.draw_subsets and self.n is not None
         return [
             MLPRun(depth=depth, width=width, seed=seed, **shared)
             for depth, width, seed in product(depths, self.widths, self.seeds)
@@ -100,7 +108,7 @@ class MLPGrid(DataGrid):
 
 @dataclass(frozen=True, kw_only=True)
 class VGGGrid(DataGrid):
-    """Notebook 5. The defaults are paper B's protocol."""
+    """Notebooks 5 and 6. The defaults are paper B's protocol."""
 
     depths: Counts = (11, 13, 16, 19)
     width: PositiveFloat = 1.0
@@ -117,34 +125,90 @@ class VGGGrid(DataGrid):
     points: PositiveInt | None = None  # attacked per split; None for all
     strong_points: PositiveInt = 1000  # test points given to `robust_error`
 
-    def runs(self) -> list[Run]:
-        return [
-            g.run(name, depth, n, seed, adversarial, g.weight_decay)
-            for name, g in self.parts()
-            for depth, n, seed, adversarial in product(g.depths, g.sizes, g.seeds, (False, True))
-        ]
+    def runs(self) -> list[VGGRun]:
+        return [r for name, g in self.parts() for d in g.depths for r in g._pairs(name, d, g.sizes)]
 
-    def run(self, name: str, depth: int, n: int, seed: int, adversarial: bool, decay: float) -> Run:
+    def run(
+        self, name: str, depth: int, n: int, seed: int, adversarial: bool, decay: float
+    ) -> VGGRun:
         shared = _fields(self, "width", "epochs", "batch_size", "lr", "augment")
+        shared["draw_subset"] = self.draw_subsets
         if adversarial:
             shared |= _fields(self, "epsilon", "step_size", "attack_steps")
         return VGGRun(dataset=name, depth=depth, n=n, seed=seed, weight_decay=decay, **shared)
+
+    def _pairs(self, name: str, depth: int, sizes: Sequence[int]) -> list[VGGRun]:
+        cells = product(sizes, self.seeds, (False, True))
+        return [self.run(name, depth, *cell, self.weight_decay) for cell in cells]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComplexityGrid(VGGGrid):
+    """Notebook 5: the pairs, and a map that varies n, τ and the rate at a fixed number of steps."""
+
+    per_depth: dict[int, dict[str, Any]] = field(default_factory=dict)  # as `per_dataset`
+    least_tau: NonNegativeFloat = 0.0  # a run too short for its decay to act this far gets more
+    map_sizes: tuple[PositiveInt, ...] = ()  # empty for no map
+    map_taus: Amounts = (0.02, 1, 4)
+    map_rates: Amounts = (0.01, 0.1)
+    map_steps: PositiveInt = 3200
+    map_short_recipe: bool = False
+
+    def runs(self) -> list[VGGRun]:
+        return [run for name, depth, g in self._cells() for run in g._pairs(name, depth, g.sizes)]
+
+    def largest_runs(self) -> list[VGGRun]:
+        return [r for name, d, g in self._cells() for r in g._pairs(name, d, [max(g.sizes)])]
+
+    def headline_runs(self) -> list[VGGRun]:
+        name, depth, g = self._cells()[0]
+        return g._pairs(name, depth, [max(g.sizes)])
+
+    def map_runs(self) -> list[VGGRun]:
+        name, depth, g = self._cells()[0]
+        g, runs = replace(g, least_tau=0), []
+        if self.map_sizes and self.map_short_recipe:
+            short = replace(g, **SHORT_RECIPE)
+            runs += short._pairs(name, depth, short.sizes)
+        for n, rate, tau in product(self.map_sizes, self.map_rates, self.map_taus):
+            epochs = math.ceil(self.map_steps / max(1, len(batch_starts(n, g.batch_size))))
+            pairs = replace(g, epochs=epochs, lr=rate)._pairs(name, depth, [n])
+            runs += [_with_tau(run, tau) for run in pairs]
+        return runs
+
+    def _cells(self) -> list[tuple[str, int, Self]]:
+        """Each data set and depth, with the grid that applies to them."""
+        return [
+            (name, depth, replace(g, **g.per_depth.get(depth, {})))
+            for name, g in self.parts()
+            for depth in g.depths
+        ]
+
+    def _pairs(self, name: str, depth: int, sizes: Sequence[int]) -> list[VGGRun]:
+        runs = super()._pairs(name, depth, sizes)
+        return [_with_tau(r, self.least_tau) if r.tau < self.least_tau else r for r in runs]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecayGrid(VGGGrid):
     """Notebook 6: with and without decay at every size, and a sweep at the largest."""
 
-    decays: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+    decays: Amounts
 
-    def runs(self) -> list[Run]:
-        runs: list[Run] = []
+    def runs(self) -> list[VGGRun]:
+        runs = []
         for name, g in self.parts():
             cells = [(n, True, decay) for n in g.sizes for decay in (0.0, g.weight_decay)]
             cells += product([max(g.sizes)], (True, False), g.decays)
             for depth, (n, adversarial, decay), seed in product(g.depths, cells, g.seeds):
                 runs.append(g.run(name, depth, n, seed, adversarial, decay))
         return list(dict.fromkeys(runs))
+
+
+def _with_tau(run: VGGRun, tau: float) -> VGGRun:
+    """The decay is rounded up to three digits, so that no key hangs on the last bit of a sum."""
+    exact = Decimal(f"{tau / replace(run, weight_decay=1).tau:.9g}")
+    return replace(run, weight_decay=float(Context(3, ROUND_CEILING).plus(exact)))
 
 
 def _fields(grid: Grid, *names: str) -> dict[str, Any]:

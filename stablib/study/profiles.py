@@ -4,16 +4,16 @@ They live here, and not in the notebooks, because notebooks 3 and 4, and 5 and 6
 and because `stablib run --dry-run` lists them without starting a kernel.
 """
 
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
-from stablib.study.grids import DecayGrid, Grid, LawGrid, MLPGrid, ToyGrid, VGGGrid
+from stablib.study.grids import ComplexityGrid, DecayGrid, Grid, LawGrid, MLPGrid, ToyGrid, VGGGrid
 
 THREE, FIVE = (0, 1, 2), (0, 1, 2, 3, 4)
 
 
 def _ablation(base: VGGGrid, **changes: Any) -> DecayGrid:
-    return DecayGrid(**vars(base) | changes)
+    return DecayGrid(**{item.name: getattr(base, item.name) for item in fields(VGGGrid)} | changes)
 
 
 QUICK_MLPS = MLPGrid(
@@ -25,7 +25,7 @@ QUICK_MLPS = MLPGrid(
     protocol_points=50,
     local_points=25,
 )
-QUICK_VGGS = VGGGrid(
+QUICK_VGGS = ComplexityGrid(
     datasets=("mnist5k",),
     seeds=(0, 1),
     depths=(11,),
@@ -40,6 +40,11 @@ QUICK_VGGS = VGGGrid(
     test_steps=10,
     points=200,
     strong_points=30,
+    draw_subsets=True,
+    map_sizes=(40,),
+    map_taus=(0.02, 4),
+    map_rates=(0.05,),
+    map_steps=80,
 )
 
 CPU_MLPS = MLPGrid(
@@ -51,28 +56,31 @@ CPU_MLPS = MLPGrid(
     points=500,
     protocol_points=60,
     local_points=20,
+    draw_subsets=True,
 )
-CPU_VGGS = VGGGrid(
+CPU_VGGS = ComplexityGrid(
     datasets=("cifar10", "cifar100_subset"),
-    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (800,)}},
+    per_dataset={"cifar100_subset": {"depths": (11,)}},
+    per_depth={depth: {"sizes": (2500,), "epochs": 400} for depth in (13, 16, 19)},
     seeds=THREE,
-    depths=(11, 13),
     width=0.25,
-    sizes=(200, 400, 800),
-    epochs=50,
-    batch_size=50,
-    lr=0.01,  # at 0.05, adversarial training of VGG-13 does not fit within so few steps
+    sizes=(2500, 5000, 10_000),
     step_size=4 / 255,
     attack_steps=3,
-    test_steps=20,
-    points=300,
-    strong_points=100,
+    points=2000,
+    strong_points=500,
+    draw_subsets=True,
+    least_tau=4,
+    map_sizes=(500, 2000),
+    map_short_recipe=True,
 )
 CPU_DECAY = _ablation(
-    replace(CPU_VGGS, datasets=("cifar10",), per_dataset={}, depths=(11,), sizes=(250,)),
-    epochs=200,  # at 60, not every seed fits its training set even without decay
-    lr=0.05,  # decay acts through rate × steps, and there are few steps
-    decays=(3e-3, 1e-2, 5e-2),
+    CPU_VGGS,
+    datasets=("cifar10",),
+    per_dataset={},
+    depths=(11,),
+    sizes=(10_000,),
+    decays=(1e-3, 3e-3, 6e-3, 9e-3, 1e-2),
 )
 
 PAPER_MLPS = MLPGrid(
@@ -114,8 +122,10 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "01": ToyGrid(resolution=1500),
         "02": PAPER_LAW,
         "03": PAPER_MLPS,
-        "05": VGGGrid(datasets=("cifar10", "cifar100")),
-        "06": DecayGrid(datasets=("cifar10",), depths=(16, 19), decays=PAPER_DECAYS),
+        "05": ComplexityGrid(datasets=("cifar10", "cifar100"), draw_subsets=True),
+        "06": DecayGrid(
+            datasets=("cifar10",), depths=(16, 19), decays=PAPER_DECAYS, draw_subsets=True
+        ),
     },
 }
 

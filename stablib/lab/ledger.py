@@ -1,0 +1,68 @@
+"""Where the rows of a notebook's tables come from: the store, or tables that hold them already."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from stablib.experiments.jobs import Job, Measurement, Rows
+from stablib.files import digest
+from stablib.study.sweeps import Sweep
+from stablib.study.tables import SETTLED, result_id, stored_result
+from stablib.training.runs import Run
+
+
+@dataclass(frozen=True)
+class Ledger:
+    sweeps: Mapping[str, Sweep]
+    jobs: dict[Run, Job]  # each with every measurement that a table wants of its run
+    tabled: set[Run]  # done elsewhere, so not to be trained
+    rows: dict[tuple[str, Run], Rows]  # by table and run, as last read
+
+    def pending(self) -> list[Job]:
+        return [job for run, job in self.jobs.items() if run not in self.tabled]
+
+    def status(self, run: Run) -> str:
+        return "in tables" if run in self.tabled else self.jobs[run].entry.status()
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """As they stand now. A run without a result has one row, with its status."""
+        return {
+            name: pd.DataFrame([row for run in sweep.runs for row in self._rows(name, run)])
+            for name, sweep in self.sweeps.items()
+        }
+
+    def _rows(self, name: str, run: Run) -> Rows:
+        job, rows = self.jobs[run], self.rows.get((name, run))
+        final = rows is not None and all(row["status"] in SETTLED for row in rows)
+        if rows is None or (not final and job.entry.record_file.exists()):
+            rows = self.rows[name, run] = stored_result(job, self.sweeps[name].source)
+        return rows
+
+
+def open_ledger(
+    sweeps: Mapping[str, Sweep], jobs: dict[Run, Job], known: dict[str, Rows], either: bool
+) -> Ledger:
+    """Tables stand in for a run that the store lacks, if they hold all that is wanted of it.
+
+    Otherwise it is trained again, and all its rows are replaced, since new weights may differ.
+    With `either`, rows count whether or not they were trained in mixed precision.
+    """
+    ledger = Ledger(sweeps, {}, set(), {})
+    for run, job in jobs.items():
+        sources = {name: sweep.source for name, sweep in sweeps.items() if run in sweep.runs}
+        wanted = [source for source in sources.values() if isinstance(source, Measurement)]
+        # Asking for the method fixes it now, before a function can change what it closes over.
+        further = tuple({digest(each.method): each for each in wanted}.values())
+        job = ledger.jobs[run] = replace(job, further=further)
+        twins = [job] if job.entry.status() not in SETTLED else []
+        if twins and either and not job.run.float64:
+            other = replace(job.run, mixed_precision=not job.run.mixed_precision)
+            twins.append(replace(job, run=other))
+        for twin in twins:
+            ids = {name: result_id(twin, source) for name, source in sources.items()}
+            if all(result in known for result in ids.values()):
+                ledger.tabled.add(run)
+                ledger.rows.update({(name, run): known[result] for name, result in ids.items()})
+                break
+    return ledger

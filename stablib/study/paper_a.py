@@ -1,0 +1,86 @@
+"""The empirical claims of paper A, each with what its runs must meet."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from stablib.study.verdicts import Claim, Interval, Question, Requirement, judge, slope
+
+# The primary claims: both measures rise with width, on both data sets, at the appendix's depth.
+PRIMARY_DEPTH, PRIMARY_DATA, PRIMARY_COUNT = 4, ("MNIST", "CIFAR-10"), 4
+REGIME = (
+    Requirement("a width of at least 128", lambda rows: rows["width"] >= 128),
+    Requirement("99% training accuracy", lambda rows: rows["fit"] >= 0.99),
+)
+
+
+def stability_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    for (dataset, depth), runs in table.groupby(["dataset", "depth"], sort=False):
+        family = PRIMARY_COUNT if depth == PRIMARY_DEPTH and dataset in PRIMARY_DATA else 0
+        for bound, name, method in (
+            ("attack", "S(f)", "by the boundary search"),
+            ("co-stability", "Normalised co-stability", "with BatchNorm folded; see notebook 4"),
+        ):
+            rows = _test_rows(runs, bound)
+            rows = rows.assign(y=100 * np.log(rows["mean"]), x=np.log2(rows["width"]))
+            yield judge(Question(
+                "A", f"{name} rises with width", "Figure A.1, without numbers",
+                f"growth per doubling of width (%, in logarithms), {method}",
+                lambda seed: slope(seed["x"], seed["y"]), REGIME, ("width", 2), family,
+            ), rows)  # fmt: skip
+            correlation = judge(Question(
+                "A", f"{name} rises with test accuracy", "“correlate strongly”",
+                "correlation across widths; interval cut at ±1",
+                _correlation, REGIME, ("width", 3),
+            ), rows)  # fmt: skip
+            low, high = np.clip([correlation.low, correlation.high], -1, 1)
+            yield replace(correlation, low=low, high=high)
+            yield judge(Question(
+                "A", f"{name} saturates", "Figure A.1, without numbers",
+                "growth at the first doubling less that at the last (%); undefined without growth",
+                _saturation, REGIME, ("width", 3),
+            ), rows)  # fmt: skip
+
+
+def sam_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    question = Question(
+        "A", "SAM lowers the variance of normalised co-stability", "§A.5, without numbers",
+        "ln of the variance over seeds without SAM, over that with it",
+        None, REGIME, ("sharpness", 2), interval=_variance_ratio,
+    )  # fmt: skip
+    for _, runs in table.groupby(["dataset", "depth"], sort=False):
+        yield judge(question, _test_rows(runs, "co-stability"))
+
+
+def _test_rows(runs: pd.DataFrame, bound: str) -> pd.DataFrame:
+    """With the one row of each run that diverged, which counts as not fitting."""
+    chosen = (runs["split"] == "test") & (runs["bound"] == bound)
+    return runs[chosen | (runs["status"] == "diverged")]
+
+
+def _correlation(seed: pd.DataFrame) -> float:
+    varied = (seed[["y", "test_accuracy"]].nunique() > 1).all()
+    return seed["y"].corr(seed["test_accuracy"]) if varied else math.nan
+
+
+def _saturation(seed: pd.DataFrame) -> float:
+    curve = seed.groupby("x")["y"].mean()
+    growth = np.diff(curve) / np.diff(curve.index)
+    return growth[0] - growth[-1] if len(growth) > 1 and growth[0] > 0 else math.nan
+
+
+def _variance_ratio(rows: pd.DataFrame, level: float) -> Interval:
+    pooled = []
+    for plain in (True, False):
+        cells = rows[(rows["sharpness"] == "none") == plain].groupby("width")["mean"]
+        freedom = (cells.count() - 1).sum()
+        squares = (cells.var() * (cells.count() - 1)).sum()
+        pooled.append((squares / freedom if squares else math.nan, freedom))
+    (without, plain_freedom), (with_sam, sam_freedom) = pooled
+    quantiles = stats.f.ppf([(1 + level) / 2, (1 - level) / 2], plain_freedom, sam_freedom)
+    ours, low, high = np.log(without / with_sam / np.array([1, *quantiles]))
+    return ours, low, high

@@ -1,0 +1,188 @@
+"""The empirical claims of paper B, each with what its runs must meet."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from stablib.study.verdicts import Claim, Question, Requirement, judge, slope
+
+LEAST_TAU = 4  # the paper's main runs have 4.2 to 20.6
+PAPER_DECAY_LIMIT = 1e-2
+COLLAPSE = 0.8  # a clean training error above this is next to chance
+# The primary claims, on CIFAR-10: VGG-11's product and W are larger after adversarial training,
+# and across depths W goes with the robust gap.
+PRIMARY_DATA, PRIMARY_DEPTH, PRIMARY_COUNT = "CIFAR-10", 11, 3
+# log10 of the ratio of Frobenius products, read off the plot in the authors' repository.
+PLOTTED = {
+    10: {11: 1.1, 13: 1.5, 16: 1.8, 19: 1.9},
+    100: {11: 0.4, 13: 1.1, 16: 2.8, 19: 6.5},
+}
+
+ACTS = Requirement(f"τ ≥ {LEAST_TAU}", lambda rows: rows["tau"] >= LEAST_TAU)
+ACTS_IF_ANY = Requirement(
+    f"τ ≥ {LEAST_TAU} where there is decay",
+    lambda rows: (rows["tau"] >= LEAST_TAU) | (rows["weight_decay"] == 0),
+)
+FITS = Requirement("a fit to the training set (γ > 0)", lambda rows: rows["gamma"] > 0)
+FAILS = Requirement(
+    f"a failure of adversarial training (over {COLLAPSE:.0%} clean training error)",
+    lambda rows: (rows["training"] == "standard") | (rows["clean_train_error"] > COLLAPSE),
+)
+
+
+def with_weight_factors(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds γ, clean or robust as the training was, and log10 W, which is NaN unless γ > 0.
+
+    The columns that end in `_clean` take the clean margin for both, as the authors' code does.
+    """
+    adversarial, clean = table["training"] == "adversarial", table["clean_margin_5"]
+    gamma = table["robust_margin_5"].where(adversarial, clean)
+    log_gamma, log_clean = (np.log10(margin.where(margin > 0)) for margin in (gamma, clean))
+    return table.assign(
+        gamma=gamma,
+        log10_gamma=log_gamma,
+        log10_gamma_clean=log_clean,
+        log10_W_frobenius=table["log10_frobenius"] - log_gamma,
+        log10_W_clean=table["log10_frobenius"] - log_clean,
+        log10_W_one_inf=table["log10_one_inf"] - log_gamma,
+    )
+
+
+def paired(rows: pd.DataFrame, column: str) -> pd.Series:
+    """Adversarial less standard, between runs that are otherwise alike."""
+    cell = ["dataset", "depth", "n", "weight_decay", "seed"]
+    wide = rows.pivot(index=cell, columns="training", values=column)
+    wide = wide.reindex(columns=["adversarial", "standard"])
+    return wide["adversarial"] - wide["standard"]
+
+
+def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    for dataset, runs in with_weight_factors(table).groupby("dataset", sort=False):
+        family = PRIMARY_COUNT if dataset == PRIMARY_DATA else 0
+        for depth, rows in runs.groupby("depth"):
+            plotted = PLOTTED[100 if "100" in dataset else 10].get(depth)
+            largest = rows[rows["n"] == rows["n"].max()]
+            yield from _pair(largest, plotted, family if depth == PRIMARY_DEPTH else 0)
+            yield from _sizes(rows)
+        # At one n, since the bound puts the effect of n into C. It is the n with most depths.
+        robust = runs[runs["training"] == "adversarial"]
+        depths = robust.groupby("n")["depth"].nunique()
+        if len(depths) and (family or depths.max() > 1):
+            rows = robust[robust["n"] == depths[::-1].idxmax()]
+            yield judge(_w_and_the_gap("depths", ("depth", 2), family), rows)
+
+
+def _pair(rows: pd.DataFrame, plotted: float | None, family: int) -> Iterator[Claim]:
+    sign, table_2 = "the sign only", "(Table 2: VGG-19, CIFAR-10)"
+    for text, value, effect, column, factor, primary in (
+        ("Adversarial training gives a larger norm product", f"{plotted} (the authors' plot)",
+         "log₁₀ of the ratio of Frobenius products", "log10_frobenius", 1, family),
+        ("W_adv > W_std", f"{sign}; the plot probably omits γ",
+         "log₁₀ W_adv/W_std, Frobenius norm, γ_adv under attack", "log10_W_frobenius", 1, family),
+        ("W_adv > W_std, with clean margins", f"{sign}; the authors' code saves these margins",
+         "log₁₀ W_adv/W_std, Frobenius norm, both γ clean", "log10_W_clean", 1, 0),
+        ("W_adv > W_std, (1,∞) norm", f"{sign} (Figure 5)",
+         "log₁₀ W_adv/W_std, γ_adv under attack", "log10_W_one_inf", 1, 0),
+        ("Adversarial margins are smaller", f"{sign} (Figure 6)",
+         "log₁₀ γ_std/γ_adv, γ_adv under attack", "log10_gamma", -1, 0),
+        ("Adversarial margins are smaller, on clean images", f"{sign} (Figure 6)",
+         "log₁₀ γ_std/γ_adv, both clean", "log10_gamma_clean", -1, 0),
+        ("Adversarial training widens the clean gap", f"15.89 {table_2}",
+         "E(f_adv) − E(f_std), in points", "clean_gap", 100, 0),
+    ):  # fmt: skip
+        of_seed, both = _difference(column, factor), ("training", 2)
+        yield judge(Question("B", text, value, effect, of_seed, (ACTS, FITS), both, primary), rows)
+    if len(robust := rows[rows["training"] == "adversarial"]):
+        yield judge(Question(
+            "B", "The robust gap of f_adv exceeds its clean gap", f"32.56 {table_2}",
+            "Ẽ(f_adv) − E(f_adv), in points. Nearly automatic: once training fits, each gap is "
+            "about a test error, and an attack can only raise that",
+            lambda seed: 100 * (seed["robust_gap"] - seed["clean_gap"]).mean(), (ACTS, FITS),
+        ), robust)  # fmt: skip
+
+
+def _sizes(rows: pd.DataFrame) -> Iterator[Claim]:
+    for training, model, kind, value in (
+        ("standard", "f_std", "clean", "13 to 16"),
+        ("adversarial", "f_adv", "robust", "3 to 4"),
+    ):
+        part = rows[rows["training"] == training]
+        if part["n"].nunique() > 1:
+            yield judge(Question(
+                "B", f"{kind.title()} test accuracy of {model} rises with n",
+                f"{value} (Table 3: VGG-16 and 19, CIFAR-100)", "points per doubling of n",
+                _trend("log2_n", f"{kind}_test_error", -100), (ACTS, FITS), ("n", 2),
+            ), part.assign(log2_n=np.log2(part["n"])))  # fmt: skip
+
+
+def _w_and_the_gap(across: str, varies: tuple[str, int], family: int = 0) -> Question:
+    return Question(
+        "B", f"Across {across}, W goes with the robust gap", "“positively correlated”",
+        "points of robust gap per tenfold W, among adversarial networks at equal n",
+        _trend("log10_W_frobenius", "robust_gap", 100), (ACTS_IF_ANY, FITS), varies, family,
+    )  # fmt: skip
+
+
+def decay_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    within = with_weight_factors(table[table["weight_decay"] <= PAPER_DECAY_LIMIT])
+    for _, runs in within.groupby(["dataset", "depth"], sort=False):
+        runs = runs[runs["n"] == runs["n"].max()]
+        robust = runs[runs["training"] == "adversarial"]
+        if len(robust):
+            yield from _decay_trends(robust)
+            yield from _decay_thresholds(runs)
+
+
+def _decay_trends(robust: pd.DataFrame) -> Iterator[Claim]:
+    for text, value, effect, column, factor in (
+        ("lowers the norm product", "Figure 9", "fall in log₁₀ ∏‖W‖", "log10_frobenius", -0.01),
+        ("narrows the robust gap", "Figures 8 and 9", "fall in points", "robust_gap", -1),
+        ("raises the training error", "Figure 9", "rise in points", "robust_train_error", 1),
+    ):
+        yield judge(Question(
+            "B", f"Weight decay {text}", f"the sign only ({value})", f"{effect} per 0.01 of decay",
+            _trend("weight_decay", column, factor), (ACTS_IF_ANY,), ("weight_decay", 2),
+        ), robust)  # fmt: skip
+    yield judge(_w_and_the_gap("decays", ("weight_decay", 2)), robust)
+    decay = robust["weight_decay"]
+    ranges = np.select([decay < 3e-3, decay <= 7e-3], ["below", "within"], "above")
+    yield judge(Question(
+        "B", "The robust gap is narrowest at decays from 0.003 to 0.007", "§C.4",
+        "the least gap outside that range less the least within it, in points",
+        _narrowest, (ACTS_IF_ANY,), ("decay range", 3),
+    ), robust.assign(**{"decay range": ranges}))  # fmt: skip
+
+
+def _decay_thresholds(runs: pd.DataFrame) -> Iterator[Claim]:
+    robust = runs[runs["training"] == "adversarial"]
+    if len(rows := robust[robust["weight_decay"] >= 6e-3]):
+        yield judge(Question(
+            "B", "From decay 0.006 the robust margin is negative", "the sign only (§C.4)",
+            "−γ_adv, where it is least", lambda seed: -seed["gamma"].max(), (ACTS,),
+        ), rows)  # fmt: skip
+    if len(rows := robust[robust["weight_decay"] >= 9e-3]):
+        yield judge(Question(
+            "B", "From decay 0.009 adversarial training collapses", "10 (§C.4)",
+            f"clean training error less {COLLAPSE:.0%}, in points, where it is least",
+            lambda seed: 100 * (seed["clean_train_error"].min() - COLLAPSE), (ACTS,),
+        ), rows)  # fmt: skip
+    if len(rows := runs[np.isclose(runs["weight_decay"], PAPER_DECAY_LIMIT)]):
+        yield judge(Question(
+            "B", "Failed at decay 0.01, adversarial training still has the larger norms",
+            "the sign only (§6.1)", "log₁₀ of the ratio of Frobenius products",
+            _difference("log10_frobenius", 1), (ACTS, FAILS), ("training", 2),
+        ), rows)  # fmt: skip
+
+
+def _narrowest(seed: pd.DataFrame) -> float:
+    within, gap = seed["decay range"] == "within", 100 * seed["robust_gap"]
+    return gap[~within].min() - gap[within].min()
+
+
+def _difference(column: str, factor: float) -> Callable[[pd.DataFrame], float]:
+    return lambda seed: factor * paired(seed, column).mean()
+
+
+def _trend(x: str, y: str, factor: float) -> Callable[[pd.DataFrame], float]:
+    return lambda seed: factor * slope(seed[x], seed[y])

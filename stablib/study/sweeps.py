@@ -1,0 +1,101 @@
+"""The result tables of each notebook: which runs, and what is measured on them.
+
+They are planned together so that a run gets all its measurements while its weights are at hand.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stablib.experiments.jobs import Job, Measurement, Rows
+from stablib.study import measurements
+from stablib.study.grids import ComplexityGrid, DecayGrid, Grid, LawGrid, MLPGrid, VGGGrid
+from stablib.study.tables import Source
+from stablib.training.runs import Run
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The rows of one table: a measurement of each run, or a reading of its training record."""
+
+    runs: Sequence[Run]
+    source: Source
+
+
+def history(job: Job) -> Rows:
+    """A row for each epoch."""
+    return job.entry.record().get("history", [])
+
+
+def norm_curves(job: Job) -> Rows:
+    """Each layer's folded norm, before training and after the epochs at which it was noted."""
+    start = job.entry.record().get("start", {})
+    lines = [line for line in (start, *history(job)) if "norm_1" in line]
+    return [{k: v for k, v in line.items() if k not in ("loss", "seconds")} for line in lines]
+
+
+def planned(notebook: str, grid: Grid) -> dict[str, Sweep]:
+    """By the table's name. Runs are trained in the order in which they first appear."""
+    match grid:
+        case LawGrid():
+            sweeps = {
+                "law_fits": _of(grid.runs(), measurements.accuracies),
+                "law": _of(grid.runs(), measurements.stability, points=128, local_points=128),
+            }
+        case MLPGrid() if notebook == "03":
+            sweeps = {
+                "mlp_history": Sweep(grid.main_runs(), history),
+                "mlp_runs": _of(grid.runs(), measurements.accuracies),
+            }
+        case MLPGrid():
+            sweeps = _stability(grid)
+        case DecayGrid():
+            sweeps = {"decay_runs": _of(grid.runs(), measurements.gaps_and_norms, **_attack(grid))}
+        case ComplexityGrid():
+            sweeps = _complexity(grid)
+        case _:
+            sweeps = {}
+    return {name: sweep for name, sweep in sweeps.items() if sweep.runs}
+
+
+def planned_runs(notebook: str, grid: Grid) -> list[Run]:
+    return list(dict.fromkeys(r for sweep in planned(notebook, grid).values() for r in sweep.runs))
+
+
+def _stability(grid: MLPGrid) -> dict[str, Sweep]:
+    runs, budget = grid.main_runs(), {"points": grid.points, "local_points": grid.local_points}
+    widest = [
+        max((r for r in runs if (r.dataset, r.depth) == (name, g.depths[0])), key=lambda r: r.width)
+        for name, g in grid.parts()
+    ]
+    compared = {(run.dataset, run.depth, run.width) for run in grid.control_runs()}
+    twins = [run for run in grid.runs() if (run.dataset, run.depth, run.width) in compared]
+    return {
+        "stability": _of(runs, measurements.stability, **budget),
+        "stability_sam": _of(twins, measurements.stability, **budget),
+        "radius_grid": _of(runs, measurements.radius_grid_protocol, points=grid.protocol_points),
+        "batch_norm": _of(runs, measurements.batch_norm_readings, points=grid.points),
+        "boundary_images": _of(widest, measurements.boundary_images, count=8),
+        "accuracy_curves": _of(widest, measurements.accuracy_curves, points=4 * grid.local_points),
+    }
+
+
+def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
+    runs, attack = grid.runs(), _attack(grid)
+    largest = [run for run in grid.largest_runs() if run.training == "adversarial"]
+    strong = attack | {"steps": 40, "points": grid.strong_points}
+    return {
+        "vgg_norms": Sweep(grid.headline_runs() + grid.map_runs(), norm_curves),
+        "vgg_runs": _of(runs, measurements.gaps_and_norms, **attack),
+        "vgg_map": _of(grid.map_runs(), measurements.gaps_and_norms, **attack),
+        "vgg_attacks": _of(largest, measurements.attack_comparison, **strong),
+        "vgg_bounds": _of(largest, measurements.complexity_bounds, **attack),
+    }
+
+
+def _attack(grid: VGGGrid) -> dict[str, Any]:
+    return {"epsilon": grid.epsilon, "steps": grid.test_steps, "points": grid.points}
+
+
+def _of(runs: Sequence[Run], function: Callable[..., Rows], **settings: Any) -> Sweep:
+    return Sweep(runs, Measurement(function, settings))

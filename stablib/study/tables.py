@@ -1,0 +1,114 @@
+"""Result tables on disk. Each row says which result it is, so a table can stand in for a store."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from stablib.experiments.jobs import Job, Measurement, Rows
+from stablib.files import digest, read_json, write_atomically
+from stablib.progress import say
+from stablib.training.data import DATASETS
+from stablib.training.runs import VGGRun
+
+Source = Measurement | Callable[[Job], Rows]
+SETTLED = ("done", "diverged")
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    write_atomically(path, table.to_csv(index=False, float_format="%.8g").encode())
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """Tables without a `result` column lack `tau` and `fit` too, which their settings give."""
+    table = pd.read_csv(path)
+    if "result" in table or not {"dataset", "epochs", "n", "status"} <= set(table):
+        return table
+    records = (read_json(file) or {} for file in path.parents[1].glob("settings/*.json"))
+    grids = (record["grid"] for record in records if path.stem in record.get("tables", ()))
+    grid: dict[str, Any] = next(grids, {})
+    names = {facts.title: name for name, facts in DATASETS.items()}
+    added = []
+    for row in table.to_dict("records"):
+        name = names.get(row["dataset"], "")
+        added.append(_regime(row, name, grid | grid.get("per_dataset", {}).get(name, {})))
+    return table.join(pd.DataFrame(added).drop(columns=table.columns, errors="ignore"))
+
+
+def _regime(row: dict[str, Any], dataset: str, grid: dict[str, Any]) -> dict[str, float]:
+    if "training" not in row:  # an MLP that stopped before the cap had reached its target
+        stopped = row["epochs"] < grid.get("epochs", 0)
+        return {"fit": grid.get("target_accuracy", 1.0) if stopped else math.nan}
+    if not grid:
+        return {"lr": math.nan, "tau": math.nan}
+    schedule = {name: grid[name] for name in ("epochs", "batch_size", "lr")}
+    run = VGGRun(dataset=dataset, n=row["n"], weight_decay=row["weight_decay"], **schedule)
+    return {"lr": run.lr, "tau": run.tau}
+
+
+def result_id(job: Job, source: Source) -> str:
+    """The run's key and the measurement's identity, less the weights, which differ by machine."""
+    method = source.method if isinstance(source, Measurement) else source.__name__
+    return f"#{digest([job.entry.key, method, job.data.test.fingerprint])}"
+
+
+def known_results(folder: Path) -> dict[str, Rows]:
+    """The finished rows of every table in or below a folder. The nearest copy of a result wins."""
+    known: dict[str, Rows] = {}
+    for path in sorted(folder.rglob("*.csv"), key=lambda path: (len(path.parts), path)):
+        try:
+            table = pd.read_csv(path)
+        except ValueError as error:
+            say(f"{path} is not a table, so its runs do not count as done: {error}")
+            continue
+        if {"result", "status", "hardware"} <= set(table):
+            finished = table[table["status"].isin(SETTLED)]
+            for (result, _), rows in finished.groupby(["result", "hardware"], sort=False):
+                known.setdefault(result, rows.to_dict("records"))
+    return known
+
+
+def stored_result(job: Job, source: Source) -> Rows:
+    """The store's rows under their labels, or one row that says why there are none."""
+    status, rows = job.entry.status(), None
+    if not isinstance(source, Measurement):
+        rows = source(job) if status in SETTLED else None
+    elif status == "done":
+        rows = job.stored(source).get("rows")
+        status = "not measured" if rows is None else status
+    record = job.entry.record()
+    lines = record.get("history", [])
+    facts = _labels(job) | {"p": record.get("parameters"), "epochs": len(lines), "status": status}
+    if not isinstance(job.run, VGGRun):
+        facts["fit"] = lines[-1]["accuracy"] if lines and status != "diverged" else math.nan
+    origin = {"hardware": record.get("hardware", record.get("device"))}
+    origin |= {"precision": job.run.precision, "result": result_id(job, source)}
+    return [facts | origin | row for row in ([{}] if rows is None else rows)]
+
+
+def _labels(job: Job) -> dict[str, Any]:
+    run, train = job.run, job.data.train
+    labels = {"run": f"#{job.entry.key[:8]}", "dataset": DATASETS[run.dataset].title}
+    sizes = {"n": len(train), "depth": run.depth, "width": run.width, "seed": run.seed}
+    if isinstance(run, VGGRun):
+        recipe = {"training": run.training, "weight_decay": run.weight_decay, "lr": run.lr}
+        recipe["tau"] = run.tau
+    else:
+        recipe = {"sharpness": run.settings()["sharpness"]}
+    return labels | sizes | recipe | {"d": train.x[0].numel()}
+
+
+def describe_scale(table: pd.DataFrame) -> str:
+    def listed(values: pd.Series, form: str = ",") -> str:
+        return "/".join(format(value, form) for value in sorted(values.unique()))
+
+    parts = [
+        f"{name}, n = {listed(rows['n'])}" for name, rows in table.groupby("dataset", sort=False)
+    ]
+    if "training" in table:
+        parts.append(f"VGG-{listed(table['depth'])} at {listed(table['width'], 'g')}× width")
+    else:
+        parts.append(f"MLPs of depth {listed(table['depth'])}, width {listed(table['width'], '')}")
+    return "; ".join([*parts, f"seeds {listed(table['seed'])}"])

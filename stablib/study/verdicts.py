@@ -1,0 +1,134 @@
+"""The rules by which runs support a claim, contradict it, or fail to test it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from stablib.study.tables import describe_scale
+
+RULE = (
+    "Each claim states what its runs must meet. Settings at which any seed falls short are left "
+    "out, and if too few remain the claim is not tested. Otherwise its effect, signed so that the "
+    "paper predicts it to be positive, is computed once per seed, and a Student-t interval is "
+    "taken over the seeds (an F interval for a ratio of variances). An interval above 0 is "
+    "supported, one below 0 is contradicted, and anything else, or fewer than two seeds, is "
+    "inconclusive. A paper's primary claims share a 5% chance of error, by Bonferroni's "
+    "correction. The rest are exploratory, with uncorrected 95% intervals. The rows share runs, so "
+    "a count of verdicts means nothing. All seeds share their test images."
+)
+Interval = tuple[float, float, float]
+UNDEFINED = (math.nan, math.nan, math.nan)
+# Runs that agree in these, where a table has them, differ only in their seed and kind of training.
+SETTING = ["dataset", "depth", "width", "n", "weight_decay", "lr", "sharpness"]
+
+
+@dataclass(frozen=True)
+class Claim:
+    paper: str
+    claim: str
+    dataset: str
+    paper_value: str
+    effect: str
+    ours: float
+    low: float
+    high: float
+    scale: str
+    architecture: str = ""
+    role: str = "exploratory"  # or "primary"
+    level: float = 0.95  # of the interval
+    requires: str = ""  # what its runs must meet
+    reason: str = ""  # why it is not tested; empty if it is
+
+    @property
+    def verdict(self) -> str:
+        if self.reason:
+            return "not tested"
+        return "supported" if self.low > 0 else "contradicted" if self.high < 0 else "inconclusive"
+
+
+class Requirement(NamedTuple):
+    text: str
+    is_met: Callable[[pd.DataFrame], pd.Series]  # by each row
+
+
+@dataclass(frozen=True)
+class Question:
+    """A claim before any run is seen."""
+
+    paper: str
+    claim: str
+    paper_value: str
+    effect: str
+    of_seed: Callable[[pd.DataFrame], float] | None
+    requires: tuple[Requirement, ...]
+    varies: tuple[str, int] | None = None  # a trend's column, and the values that it needs
+    family: int = 0  # for a primary claim, how many its paper has
+    # For an effect that is not a mean over seeds: its interval, from the rows and the level.
+    interval: Callable[[pd.DataFrame, float], Interval] | None = None
+
+
+def judge(question: Question, rows: pd.DataFrame) -> Claim:
+    """The verdict of one data set's runs."""
+    kept, reason = _eligible(question, rows)
+    level = 1 - 0.05 / max(question.family, 1)
+    with np.errstate(all="ignore"):
+        interval = UNDEFINED
+        if question.interval and not reason:
+            interval = question.interval(kept, level)
+        elif question.of_seed and not reason:
+            effects = [question.of_seed(part) for _, part in kept.groupby("seed")]
+            interval = seed_interval(pd.Series(effects, dtype=float), level)
+    shown = rows if reason else kept
+    depths = "/".join(str(depth) for depth in sorted(rows["depth"].unique()))
+    return Claim(
+        question.paper,
+        question.claim,
+        rows["dataset"].iloc[0],
+        question.paper_value,
+        question.effect,
+        *interval,
+        describe_scale(shown),
+        architecture=f"VGG-{depths}" if "training" in rows else f"MLP of depth {depths}",
+        role="primary" if question.family else "exploratory",
+        level=level,
+        requires="; ".join(each.text for each in question.requires),
+        reason=reason,
+    )
+
+
+def _eligible(question: Question, rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """Whole settings go or stay. Keeping just the seeds that fit would select on the outcome."""
+    column, needed = question.varies or ("dataset", 1)
+    if rows[column].nunique() < needed:
+        return rows, f"it needs {needed} values of {column}, and the runs have fewer"
+    for requirement in question.requires:
+        met, total = requirement.is_met(rows), len(rows)
+        rows = rows[met.groupby(_settings(rows)).transform("all")]
+        if rows[column].nunique() < needed:
+            short = f"{(~met).sum()} of {total} runs lack {requirement.text}"
+            return rows, short + (f", which leaves too few values of {column}" * (len(rows) > 0))
+    return rows, ""
+
+
+def _settings(rows: pd.DataFrame) -> pd.Series:
+    return rows.groupby([name for name in SETTING if name in rows], dropna=False).ngroup()
+
+
+def seed_interval(effects: pd.Series, level: float = 0.95) -> Interval:
+    """The mean and interval of effects, one per seed. Undefined ones are left out."""
+    values = effects[np.isfinite(effects)]
+    if len(values) < 2:
+        return values.mean(), math.nan, math.nan
+    half = stats.t.ppf((1 + level) / 2, len(values) - 1) * values.sem()
+    return values.mean(), values.mean() - half, values.mean() + half
+
+
+def slope(x: pd.Series, y: pd.Series) -> float:
+    """By least squares. Undefined if any value is."""
+    defined = x.nunique() > 1 and np.isfinite(x).all() and np.isfinite(y).all()
+    return x.cov(y) / x.var() if defined else math.nan

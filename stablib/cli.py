@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     run("steps", nargs="*", metavar="NN", help="01 to 06, or benchmark (default: 01 to 06)")
     run("--profile", choices=["quick", "cpu", "paper"], help="the scale (default: quick)")
     run("--out", dest="out_dir", metavar="DIR", help="default: reports/PROFILE")
-    run("--workers", metavar="N", help="processes that train (default: one per GPU)")
+    run("--workers", metavar="N", help="runs in training at once (default: one per GPU)")
     run("--executor", choices=["local", "slurm"], help="where runs are trained (default: local)")
     run("--dry-run", action="store_true", help="list the runs and estimate their time")
     run("--redraw", action="store_const", const=True, help="use the tables in --out; train nothing")

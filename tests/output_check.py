@@ -1,9 +1,13 @@
-"""Compare notebook outputs: the words exactly, the numbers within a tolerance."""
+"""Compare notebook outputs and tables: the words exactly, the numbers to within rounding."""
 
 import re
 
+import pandas as pd
+
 from stablib.progress import without_progress
 
+TOLERANCE = 0.01
+UNREPEATABLE = ["seconds", "hardware", "result", "image", "point"]  # the last two hold pixels
 NUMBER = re.compile(r"(?<![A-Za-z\d.])(?<![A-Za-z]-)[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
@@ -25,26 +29,31 @@ def words(text):
     return " ".join(NUMBER.sub("#", text).split())
 
 
-def form(number):
-    """Numbers printed alike drift alike: 12.3 and 45.6 both have the form 00.0."""
-    return re.sub(r"\d", "0", number.lstrip("+-"))
-
-
 def last_digit(number):
     mantissa, _, exponent = number.partition("e")
     return 10.0 ** (int(exponent or 0) - len(mantissa.partition(".")[2]))
 
 
-def differences(expected, got, drift=None):
-    """`drift` gives the tolerance of each form of number, for a cell that depends on training.
-
-    Every number with decimals may also differ by one in its last digit, which rounding can cause.
-    """
+def differences(expected, got):
+    """A number with decimals may be off by one in its last digit, unless that is over 1% of it."""
     if words(expected) != words(got):
         return [f"The text differs. Expected:\n{expected}\nGot:\n{got}"]
     found = []
     for old, new in zip(NUMBER.findall(expected), NUMBER.findall(got), strict=True):
-        allowed = (drift or {}).get(form(old), 0) + ("." in old) * last_digit(old)
+        allowed = min(("." in old) * last_digit(old), TOLERANCE * abs(float(old)))
         if abs(float(old) - float(new)) > allowed * (1 + 1e-9):
             found.append(f"Expected {old} within {allowed:g}, got {new}.")
     return found
+
+
+def pinned(path):
+    """The columns of a result table that must repeat. Figures are drawn from them."""
+    return pd.read_csv(path).drop(columns=UNREPEATABLE, errors="ignore")
+
+
+def table_differences(expected, got):
+    try:
+        pd.testing.assert_frame_equal(got, expected, check_dtype=False, rtol=TOLERANCE, atol=1e-9)
+    except AssertionError as error:
+        return [str(error)]
+    return []

@@ -1,10 +1,13 @@
-"""Rewrite the committed outputs: `python tests/refresh_notebooks.py [NN ...]`."""
+"""Rewrite the committed outputs and tables: `python tests/refresh_notebooks.py [NN ...]`."""
 
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+from output_check import pinned
+
+from stablib.files import read_json
 from stablib.report.runner import CHAIN, execute, notebook_path
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -12,3 +15,8 @@ with tempfile.TemporaryDirectory() as scratch:
     for step in sys.argv[1:] or (*CHAIN, "07"):
         execute(notebook_path(step), Path(scratch, "done.ipynb"), {}, folders)
         shutil.copy(Path(scratch, "done.ipynb"), notebook_path(step))
+        shutil.rmtree(folder := Path(__file__).parent / "quick_tables" / step, ignore_errors=True)
+        for name in (read_json(Path(scratch, "settings", f"{step}.json")) or {}).get("tables", ()):
+            folder.mkdir(parents=True, exist_ok=True)
+            table = pinned(Path(scratch, "tables", f"{name}.csv"))
+            table.to_csv(folder / f"{name}.csv", index=False, float_format="%.6g")

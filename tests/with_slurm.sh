@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run a command beside a throwaway single-node Slurm. Needs root on Debian or Ubuntu:
-#   tests/with_slurm.sh .venv/bin/pytest tests/test_slurm.py
+#   tests/with_slurm.sh .venv/bin/pytest tests/experiments/test_slurm.py
 # The daemons live in a private network namespace, on loopback, and end with the command.
 set -euo pipefail
 

@@ -80,12 +80,12 @@ def network_complexity(
     supremum, which lowers the estimate; the inner attack can miss the worst case, which moves it
     either way. With epsilon 0 there is no attack, and it estimates a lower bound.
     """
-    points, labels = (torch.from_numpy(array).float() for array in _labelled(x, y))
+    points, labels = map(torch.from_numpy, _labelled(x, y))  # float64, to repeat on any CPU
     not_negative(epsilon=epsilon)
     if p not in (2, math.inf) or networks.widths[-1] != 1 or networks.widths[0] != points.shape[1]:
         raise ValueError(f"needs p = 2 or inf, and widths from {points.shape[1]} to 1")
     drawn = sign_draws(len(points), draws, seed)
-    signs = torch.from_numpy(drawn).float().repeat(restarts, 1)
+    signs = torch.from_numpy(drawn).to(points).repeat(restarts, 1)
     generator = torch.Generator("cpu").manual_seed(seed)
     weights = [
         points.new_empty(len(signs), fan_in, fan_out).normal_(generator=generator)
@@ -126,7 +126,7 @@ def network_complexity(
             weight += size * gradient / gradient.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
         constrain()
     reached = (signs * margin(worst_inputs(20))).mean(1).view(restarts, -1).amax(0)
-    return _estimate(reached.clamp(min=0).double().numpy(), len(points))  # f = 0 is in the class
+    return _estimate(reached.clamp(min=0).numpy(), len(points))  # f = 0 is in the class
 
 
 def _attack_step(delta: Tensor, gradient: Tensor, epsilon: float, size: float, p: float) -> Tensor:

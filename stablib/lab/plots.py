@@ -2,6 +2,7 @@
 
 import html
 import io
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
+
+from stablib.study.verdicts import Claim
 
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
 # The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
@@ -30,7 +33,7 @@ COLOURS = {
     )
     for name in names
 }
-VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth"}
+VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth", "n", "rate"}
 
 
 def use_theme() -> None:
@@ -71,10 +74,24 @@ def lines(
     sns.lineplot(table, x=x, y=y, hue=hue, ax=axes, **options)
     axes.set(**{f"{axis}scale": "log" for axis in log})
     if x == "epoch":
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     elif (ticks := sorted(table[x].unique())) and len(ticks) <= 7:
         axes.set_xticks(ticks, [f"{tick:,.4g}" if tick < 1e3 else f"{tick:,.0f}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
+
+
+def columns(
+    table: pd.DataFrame, x: str, labels: dict[str, str], hue: str, *,
+    across: int | None = None, height: float = 2.7, **options: Any,
+) -> tuple[Figure, Any]:  # fmt: skip
+    """A panel of `lines` for each column that `labels` names."""
+    across = across or len(labels)
+    figure, axes = panels(across, math.ceil(len(labels) / across), height)
+    for ax, (column, label) in zip(axes, labels.items(), strict=False):
+        lines(ax, table, x, column, hue, ylabel=label, **options)
+    for ax in axes[len(labels) :]:
+        ax.remove()
+    return figure, axes[: len(labels)]
 
 
 def show(figure: Figure, title: str, note: str) -> None:
@@ -113,9 +130,14 @@ def _share_legend(figure: Figure) -> None:
         figure.legend(entries.values(), labels, loc="outside right center")
 
 
+def digits(value: float, form: str = "#.3g") -> str:
+    """Three significant digits by default, which is enough to show a change of 2%."""
+    return format(value, form).removesuffix(".")
+
+
 def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
     """Display every row and column of a table. Its text is escaped."""
-    options = {"index": False, "float_format": lambda v: format(v, form), "na_rep": "undefined"}
+    options = {"index": False, "float_format": lambda v: digits(v, form), "na_rep": "undefined"}
     table = table.rename_axis(columns=None)  # a pivot's name would head an empty column
     with pd.option_context("display.max_colwidth", None):
         markup, text = table.to_html(border=0, **options), table.to_string(**options)
@@ -140,11 +162,25 @@ def over_seeds(
     """Mean ± standard deviation in each group, as text, under the new names in `columns`."""
 
     def summary(values: pd.Series) -> str:
-        spread = f" ± {values.std():{form}}" if values.count() > 1 else ""
-        return f"{values.mean():{form}}{spread}" if values.count() else "undefined"
+        spread = f" ± {digits(values.std(), form)}" if values.count() > 1 else ""
+        return digits(values.mean(), form) + spread if values.count() else "undefined"
 
     grouped = table.groupby(list(by), sort=False)[list(columns)].agg(summary)
     return grouped.rename(columns=columns).reset_index()
+
+
+def verdicts(claims: Sequence[Claim]) -> None:
+    def row(claim: Claim) -> dict[str, str]:
+        interval = f" [{digits(claim.low)}, {digits(claim.high)}]" * math.isfinite(claim.low)
+        ours = f"{digits(claim.ours)}{interval}: {claim.effect}"
+        return {
+            "claim": f"{claim.claim} ({claim.dataset}, {claim.architecture})",
+            "in the paper": claim.paper_value,
+            "ours": claim.reason or ours.replace("nan:", "undefined:"),
+            "verdict": claim.verdict,
+        }
+
+    tabulate(pd.DataFrame(map(row, claims)))
 
 
 def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "accuracy") -> None:

@@ -98,7 +98,10 @@ class Lab:
         sweeps = planned(self.notebook, self.grid)
         if self.settings.redraw and not self._path("vgg_norms").exists():
             sweeps.pop("vgg_norms", None)  # not every release wrote it
-        tables = self.measure_all(sweeps)
+        workers = self.settings.workers
+        if workers is None and self.device.type == "cpu" and self.settings.profile == "quick":
+            workers = min(4, torch.get_num_threads())  # its small networks gain little from threads
+        tables = replace(self, settings=replace(self.settings, workers=workers)).measure_all(sweeps)
         return {name: table[table["status"].isin(SETTLED)].copy() for name, table in tables.items()}
 
     def measure(

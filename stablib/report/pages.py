@@ -16,16 +16,18 @@ from pygments.formatters import HtmlFormatter
 from stablib.files import read_json, write_atomically
 from stablib.progress import without_progress
 from stablib.study.claims import claims_table
+from stablib.study.tables import known_results
 from stablib.study.verdicts import RULE
 
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("stablib.report"), autoescape=True)
-# nbconvert's plain cells, with the long list of parameters folded away.
+# nbconvert's plain cells, with the parameters and the code for figures and tables folded away.
 CELLS = """{% extends "base.html.j2" %}
-{% block codecell %}
-{% if "parameters" in cell.metadata.tags or "injected-parameters" in cell.metadata.tags %}
-<details><summary>{{ "Default parameters (None leaves the profile's value)"
-    if "parameters" in cell.metadata.tags else "Parameters of this run" }}</summary>
-{{ super() }}</details>{% else %}{{ super() }}{% endif %}{% endblock %}"""
+{% block input_group %}
+{% set summary = {"parameters": "Default parameters", "folded": "Code for the figure or table",
+    "injected-parameters": "Parameters of this run"} %}
+{% for tag in cell.metadata.tags if tag in summary %}
+<details><summary>{{ summary[tag] }}</summary>{{ super() }}</details>
+{% else %}{{ super() }}{% endfor %}{% endblock %}"""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ def write_report(folder: Path) -> Path:
         rule=RULE,
         profiles=sorted({record["profile"] for record in records}),
         machines=sorted({f"{r['hardware']}, with PyTorch {r['torch']}" for r in records}),
+        trained_on=sorted(
+            {rows[0]["hardware"] for rows in known_results(folder / "tables").values()}
+        ),
         tables=[path.name for path in sorted(folder.glob("tables/*.csv"))],
     )
     return folder / "index.html"

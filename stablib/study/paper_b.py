@@ -1,5 +1,6 @@
 """The empirical claims of paper B, each with what its runs must meet."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -15,13 +16,13 @@ COLLAPSE = 0.8  # a clean training error above this is next to chance
 PRIMARY_DATA, PRIMARY_DEPTH, PRIMARY_COUNT = "CIFAR-10", 11, 3
 # log10 of the ratio of Frobenius products, read off the plot in the authors' repository.
 PLOTTED = {
-    10: {11: 1.1, 13: 1.5, 16: 1.8, 19: 1.9},
-    100: {11: 0.4, 13: 1.1, 16: 2.8, 19: 6.5},
+    "CIFAR-10": {11: 1.1, 13: 1.5, 16: 1.8, 19: 1.9},
+    "CIFAR-100": {11: 0.4, 13: 1.1, 16: 2.8, 19: 6.5},
 }
 
 ACTS = Requirement(f"τ ≥ {LEAST_TAU}", lambda rows: rows["tau"] >= LEAST_TAU)
 ACTS_IF_ANY = Requirement(
-    f"τ ≥ {LEAST_TAU} where there is decay",
+    f"τ ≥ {LEAST_TAU} (or no decay)",
     lambda rows: (rows["tau"] >= LEAST_TAU) | (rows["weight_decay"] == 0),
 )
 FITS = Requirement("a fit to the training set (γ > 0)", lambda rows: rows["gamma"] > 0)
@@ -49,6 +50,10 @@ def with_weight_factors(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def plotted_ratio(dataset: str, depth: int) -> float:
+    return PLOTTED.get(dataset.removesuffix(" subset"), {}).get(depth, math.nan)
+
+
 def paired(rows: pd.DataFrame, column: str) -> pd.Series:
     """Adversarial less standard, between runs that are otherwise alike."""
     cell = ["dataset", "depth", "n", "weight_decay", "seed"]
@@ -61,9 +66,8 @@ def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
     for dataset, runs in with_weight_factors(table).groupby("dataset", sort=False):
         family = PRIMARY_COUNT if dataset == PRIMARY_DATA else 0
         for depth, rows in runs.groupby("depth"):
-            plotted = PLOTTED[100 if "100" in dataset else 10].get(depth)
             largest = rows[rows["n"] == rows["n"].max()]
-            yield from _pair(largest, plotted, family if depth == PRIMARY_DEPTH else 0)
+            yield from _pair(largest, family if depth == PRIMARY_DEPTH else 0)
             yield from _sizes(rows)
         # At one n, since the bound puts the effect of n into C. It is the n with most depths.
         robust = runs[runs["training"] == "adversarial"]
@@ -73,10 +77,12 @@ def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
             yield judge(_w_and_the_gap("depths", ("depth", 2), family), rows)
 
 
-def _pair(rows: pd.DataFrame, plotted: float | None, family: int) -> Iterator[Claim]:
+def _pair(rows: pd.DataFrame, family: int) -> Iterator[Claim]:
+    plotted = plotted_ratio(*rows[["dataset", "depth"]].iloc[0])
     sign, table_2 = "the sign only", "(Table 2: VGG-19, CIFAR-10)"
     for text, value, effect, column, factor, primary in (
-        ("Adversarial training gives a larger norm product", f"{plotted} (the authors' plot)",
+        ("Adversarial training gives a larger norm product",
+         f"{plotted} (the authors' plot)" if plotted > 0 else "none for this data set",
          "log₁₀ of the ratio of Frobenius products", "log10_frobenius", 1, family),
         ("W_adv > W_std", f"{sign}; the plot probably omits γ",
          "log₁₀ W_adv/W_std, Frobenius norm, γ_adv under attack", "log10_W_frobenius", 1, family),

@@ -38,11 +38,11 @@ QUICK_VGGS = ComplexityGrid(
     step_size=0.05,
     attack_steps=3,
     test_steps=10,
-    points=200,
+    points=100,
     strong_points=30,
     draw_subsets=True,
     map_sizes=(40,),
-    map_taus=(0.02, 4),
+    map_taus=(0.02, 1),
     map_rates=(0.05,),
     map_steps=80,
 )

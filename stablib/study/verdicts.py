@@ -104,14 +104,15 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
 def _eligible(question: Question, rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """Whole settings go or stay. Keeping just the seeds that fit would select on the outcome."""
     column, needed = question.varies or ("dataset", 1)
+    name = column.replace("_", " ")
     if rows[column].nunique() < needed:
-        return rows, f"it needs {needed} values of {column}, and the runs have fewer"
+        return rows, f"it needs {needed} values of {name}, and the runs have fewer"
     for requirement in question.requires:
         met, total = requirement.is_met(rows), len(rows)
         rows = rows[met.groupby(_settings(rows)).transform("all")]
         if rows[column].nunique() < needed:
             short = f"{(~met).sum()} of {total} runs lack {requirement.text}"
-            return rows, short + (f", which leaves too few values of {column}" * (len(rows) > 0))
+            return rows, short + (f", which leaves too few values of {name}" * (len(rows) > 0))
     return rows, ""
 
 

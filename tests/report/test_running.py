@@ -1,6 +1,8 @@
 """The notebooks as users run them: under `stablib run`, bare papermill and nbval."""
 
+import inspect
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,33 +11,16 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 import pytest
-from output_check import differences
+from output_check import NUMBER, differences, pinned, table_differences, visible
 
 from stablib.cli import main
 from stablib.report import runner
 from stablib.report.pages import markdown_to_html
+from stablib.study import paper_b
+from stablib.study.profiles import default_grid
 
 ROOT = Path(__file__).parents[2]
-TINY = [
-    "-p",
-    "widths",
-    "[8, 8]",
-    "-p",
-    "depths",
-    "2",
-    "-p",
-    "epochs",
-    "1",
-    "-p",
-    "seeds",
-    "0",
-    "-p",
-    "lr",
-    "1e-3",
-    "-p",
-    "sam",
-    "false",
-]
+TINY = shlex.split("-p widths '[8, 8]' -p depths 2 -p epochs 1 -p seeds 0 -p lr 1e-3 -p sam false")
 
 
 def test_run_rerun_and_redraw(tmp_path, capfd, monkeypatch):
@@ -57,7 +42,7 @@ def test_run_rerun_and_redraw(tmp_path, capfd, monkeypatch):
     small = ["-p", "points", "5", "-p", "local_points", "2", "-p", "protocol_points", "2"]
     assert main(["run", "04", *TINY, *small, *folders]) == 0
     assert ": training" not in capfd.readouterr().err
-    assert set(pd.read_csv(out / "claims.csv")["verdict"]) == {"inconclusive"}
+    assert set(pd.read_csv(out / "claims.csv")["verdict"]) == {"not tested"}
 
     before = (out / "04_stability_estimation.ipynb").read_text()
     shutil.rmtree(store)
@@ -108,7 +93,7 @@ def test_nbval_fails_on_a_tampered_number(tmp_path):
     last = next(i for i, cell in enumerate(notebook.cells) if "0.07979" in str(cell.get("outputs")))
     del notebook.cells[last + 1 :]
     (tmp_path / "01.ipynb").write_text(nbformat.writes(notebook).replace("0.07979", "0.07982"))
-    for name in ("conftest.py", "pyproject.toml", "tests/output_check.py", "tests/tolerances.json"):
+    for name in ("conftest.py", "pyproject.toml", "tests/output_check.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     result = subprocess.run(
@@ -122,17 +107,41 @@ def test_nbval_fails_on_a_tampered_number(tmp_path):
 
 
 def test_the_comparison_of_outputs():
-    assert not differences("S = 0.50,  n = 10", "S =  0.51, n = 10")
-    assert not differences("gap -1.0 of 12.0", "gap +1.5 of 12.1", {"0.0": 2.5})
+    assert not differences("S = 0.500,  n = 10", "S =  0.501, n = 10")
     for changed in (
-        "S = 0.52, n = 10",
+        "S = 0.51, n = 10",
         "S = 0.50, n = 11",
         "T = 0.50, n = 10",
         "S = nan, n = 10",
         "S = -0.50, n = 10",
     ):
         assert differences("S = 0.50, n = 10", changed)
-    assert differences("VGG-11", "VGG-13", {"00": 9})
+    assert differences("VGG-11", "VGG-13")
+
+
+@pytest.mark.parametrize("step", runner.CHAIN)
+def test_a_trained_number_is_printed_finely_enough_to_show_two_per_cent(step):
+    grid = str(default_grid(step, "quick"))
+    for cell in nbformat.read(runner.notebook_path(step), 4).cells:
+        if "trained" in cell.metadata.get("tags", []):
+            for number in NUMBER.findall(visible(cell.outputs)):
+                digits = re.sub(r"e.*|\D", "", number).lstrip("0")
+                is_given = number in grid or number in inspect.getsource(paper_b)
+                assert "." not in number or len(digits) not in (1, 2) or is_given, cell.source
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/quick_tables/*/*.csv")), ids=lambda p: p.stem
+)
+def test_a_result_behind_a_figure_fails_if_it_is_two_per_cent_off(path):
+    table = pinned(path)
+    assert not table_differences(table, table.copy())
+    for column, values in table.select_dtypes("float").items():
+        nonzero = values[values.abs().between(1e-6, 1e300)]
+        if len(nonzero):
+            changed = table.copy()
+            changed.loc[nonzero.abs().idxmin(), column] *= 1.02
+            assert table_differences(table, changed), column
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

@@ -6,21 +6,40 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from stablib.study.claims import claims_table, seed_interval
+from stablib.study.claims import claims_table
+from stablib.study.verdicts import seed_interval
 
-SHARED = {
-    "dataset": "toy",
-    "status": "done",
-    "n": 10,
-    "depth": 4,
-    "split": "test",
-    "sharpness": "none",
-}
+SHARED = {"dataset": "toy", "status": "done", "n": 10, "result": "#0"}
+MLP = {"depth": 4, "width": 128, "split": "test", "sharpness": "none", "fit": 0.995}
+VGG = {"dataset": "CIFAR-10", "depth": 11, "width": 1, "weight_decay": 5e-4, "lr": 0.1, "tau": 4.2}
+VGG |= {"log10_frobenius": 5, "log10_one_inf": 6, "clean_margin_5": 10, "robust_margin_5": 0.1}
+VGG |= {"clean_gap": 0.1, "robust_gap": 0.3, "clean_train_error": 0, "robust_train_error": 0}
+VGG |= {"clean_test_error": 0.1, "robust_test_error": 0.3}
+W, PRODUCT = "W_adv > W_std", "Adversarial training gives a larger norm product"
 
 
 def judged(tmp_path, name, rows):
     pd.DataFrame([SHARED | row for row in rows]).to_csv(tmp_path / f"{name}.csv", index=False)
     return claims_table(tmp_path).set_index("claim")
+
+
+def pairs(adversarial=lambda seed: {}, **both):
+    return [
+        VGG | both | {"seed": seed, "training": training} | own
+        for seed in range(3)
+        for training, own in (("standard", {}), ("adversarial", adversarial(seed)))
+    ]
+
+
+def widths(powers, **changes):
+    return [
+        MLP
+        | {"bound": bound, "seed": seed, "width": width, "test_accuracy": 1 - 1 / width}
+        | {"mean": np.log2(width / 64) ** power + 1, **changes}
+        for bound, (seed, power), width in product(
+            ("attack", "co-stability"), enumerate(powers), (128, 256, 512)
+        )
+    ]
 
 
 def test_the_interval_is_students():
@@ -38,23 +57,23 @@ def test_the_interval_is_students():
     ],
 )
 def test_trends_with_width(tmp_path, powers, verdict):
-    rows = [
-        {
-            "bound": bound,
-            "seed": seed,
-            "width": width,
-            "mean": np.log2(width) ** power,
-            "test_accuracy": 1 - 1 / width,
-        }
-        for bound, (seed, power), width in product(
-            ("attack", "co-stability"), enumerate(powers), (4, 8, 16)
-        )
-    ]
-    claims = judged(tmp_path, "stability", rows)
+    claims = judged(tmp_path, "stability", widths(powers))
     verdicts = claims["verdict"]
     assert not (claims.loc["S(f) rises with test accuracy", ["low", "high"]].abs() > 1).any()
     assert verdicts["S(f) rises with width"] == verdicts["S(f) rises with test accuracy"] == verdict
     assert (verdicts["S(f) saturates"] == "supported") == (verdict == "supported")
+
+
+def test_each_depth_has_its_own_verdict_and_must_fit(tmp_path):
+    rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
+    rows = widths(rising) + widths(falling, depth=8) + widths(rising, depth=2, fit=0.9)
+    rows = [row | {"dataset": "MNIST"} for row in rows]
+    claims = judged(tmp_path, "stability", rows).loc["S(f) rises with width"]
+    assert claims[["architecture", "role", "verdict"]].to_numpy().tolist() == [
+        ["MLP of depth 4", "primary", "supported"],
+        ["MLP of depth 8", "exploratory", "contradicted"],
+        ["MLP of depth 2", "exploratory", "not tested"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -62,41 +81,73 @@ def test_trends_with_width(tmp_path, powers, verdict):
 )
 def test_sam_and_variance(tmp_path, spread, verdict):
     rows = [
-        {"bound": "co-stability", "seed": seed, "width": 4, "sharpness": name, "mean": seed * scale}
+        MLP | {"bound": "co-stability", "seed": seed, "sharpness": name, "mean": seed * scale}
         for seed, (name, scale) in product(range(3), (("none", 1), ("sam", spread)))
     ]
     (claim,) = judged(tmp_path, "stability_sam", rows).itertuples()
     assert claim.verdict == verdict and claim.ours == approx(-2 * np.log(spread), abs=1e-9)
 
 
-@pytest.mark.parametrize(("robust_margin", "verdict"), [(0.1, "supported"), (-0.1, "inconclusive")])
-def test_w_uses_each_trainings_own_margin_and_needs_it_positive(tmp_path, robust_margin, verdict):
-    alike = {
-        "width": 1,
-        "weight_decay": 0,
-        "log10_frobenius": 5,
-        "log10_one_inf": 6,
-        "clean_gap": 0.1,
-        "robust_gap": 0.3,
-    }
-    rows = [
-        alike
-        | {
-            "seed": seed,
-            "training": training,
-            "clean_margin_5": 10 + seed / 100,
-            "robust_margin_5": robust_margin,
-        }
-        for seed, training in product(range(3), ("standard", "adversarial"))
-    ]
-    claim = judged(tmp_path, "vgg_runs", rows).loc["W_adv > W_std, Frobenius norm"]
-    assert claim["verdict"] == verdict and claim["ours"] == approx(
-        2 if robust_margin > 0 else np.nan, abs=0.01, nan_ok=True
+def test_the_product_and_both_readings_of_the_margin_are_kept_apart(tmp_path):
+    rows = pairs(lambda seed: {"log10_frobenius": 5.3 + (seed - 1) / 1000, "clean_margin_5": 100})
+    claims = judged(tmp_path, "vgg_runs", rows).loc[[PRODUCT, W, f"{W}, with clean margins"]]
+    assert claims["ours"].tolist() == approx([0.3, 2.3, -0.7])
+    assert claims["verdict"].tolist() == ["supported", "supported", "contradicted"]
+    assert claims["paper_value"].iloc[0].startswith("1.1")
+
+
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [
+        (pairs(tau=3.9), "6 of 6 runs lack τ ≥ 4"),
+        (pairs(lambda seed: {"robust_margin_5": seed - 0.5}), "1 of 6 runs lack a fit"),
+        (
+            pairs(lambda seed: {} if seed else {"status": "diverged", "robust_margin_5": None}),
+            "1 of 6 runs lack a fit",
+        ),
+        (pairs(lambda seed: {"status": "unfinished"}), "2 values of training"),
+    ],
+)
+def test_runs_outside_the_regime_test_nothing(tmp_path, rows, reason):
+    claim = judged(tmp_path, "vgg_runs", rows).loc[W]
+    assert (
+        claim["verdict"] == "not tested" and reason in claim["reason"] and np.isnan(claim["ours"])
     )
+
+
+def test_primary_claims_are_corrected_for_their_number(tmp_path):
+    def larger(seed):
+        return {"log10_frobenius": 5.3 + (seed - 1) / 10}
+
+    claims = judged(tmp_path, "vgg_runs", pairs(larger) + pairs(larger, depth=13))
+    primary, exploratory = claims.loc[PRODUCT].itertuples()
+    assert (claims["role"] == "primary").sum() == 3 and primary.level == approx(1 - 0.05 / 3)
+    assert (primary.verdict, exploratory.verdict) == ("inconclusive", "supported")
+    assert primary.high - primary.ours == approx(7.648804 * 0.1 / np.sqrt(3))
+
+
+def test_w_is_set_against_the_gap_at_equal_n(tmp_path):
+    def model(k, **sizes):
+        return pairs(lambda s: {"log10_frobenius": k, "robust_gap": k * (0.1 + s / 1e3)}, **sizes)
+
+    rows = model(5) + model(7, depth=13) + pairs(lambda seed: {"log10_frobenius": 20}, n=99)
+    claim = judged(tmp_path, "vgg_runs", rows).loc["Across depths, W goes with the robust gap"]
+    assert claim["verdict"] == "supported" and claim["ours"] == approx(10.1)
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.9, "supported"), (0.0, "not tested")])
+def test_a_claim_about_failed_training_needs_a_failure(tmp_path, error, verdict):
+    def outcome(seed):
+        return {"clean_train_error": error + seed / 1000, "log10_frobenius": 6 + seed / 100}
+
+    verdicts = judged(tmp_path, "decay_runs", pairs(outcome, weight_decay=0.01))["verdict"]
+    assert verdicts.filter(like="still has the larger norms").tolist() == [verdict]
+    assert verdicts.filter(like="collapses").item() == ("supported" if error else "contradicted")
 
 
 def test_the_published_claims_follow_from_the_published_tables():
     report = Path(__file__).parents[2] / "reports" / "cpu"
     published, computed = pd.read_csv(report / "claims.csv"), claims_table(report / "tables")
     assert len(published) >= 12
+    published = published.fillna({"reason": ""})
     pd.testing.assert_frame_equal(published, computed, check_dtype=False, rtol=1e-4)

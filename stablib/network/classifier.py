@@ -28,15 +28,28 @@ BATCH_VALUES = 2**19  # input values per batch on a CPU, where small batches sta
 def without_tf32() -> Iterator[None]:
     """A GPU convolves with 10-bit mantissas by default, and a witness may hold only in those."""
     backends: Any = torch.backends
-    operations = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
-    lowered = [each for each in operations if each.fp32_precision == "tf32"]
-    try:
-        for each in lowered:
-            each.fp32_precision = "ieee"
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    with ExitStack() as restore:
+
+        def switch(holder: Any, name: str, value: Any) -> None:
+            restore.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+
+        # PyTorch has two sets of switches, and reading the older raises once the two disagree.
+        # So the older are used for as long as the caller has kept them in step.
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                cpu = backends.mkldnn.matmul
+                switch(cpu, "fp32_precision", cpu.fp32_precision)
+                restore.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                switch(cudnn, "allow_tf32", False)
+        for operation in (matmul, cudnn.conv, cudnn.rnn):
+            if operation.fp32_precision == "tf32":
+                switch(operation, "fp32_precision", "ieee")
         yield
-    finally:
-        for each in lowered:
-            each.fp32_precision = "tf32"
 
 
 def isolated(function: Callable[P, T]) -> Callable[P, T]:

@@ -25,7 +25,9 @@ def tuned_for_gradients(chain: Chain) -> Chain:
         if isinstance(layer, Conv):
             layers.append(_fastest_form(layer))
         elif isinstance(layer, Pool) and layer.name == "max_pool2d" and layers[-1:] == [RELU]:
-            layers[-1:] = layer, RELU  # they commute, and ReLU then sees fewer values
+            in_float64 = chain.last.bias.dtype == torch.float64
+            pool = _SteadyMaxPool(**vars(layer)) if in_float64 else layer
+            layers[-1:] = pool, RELU  # they commute, and ReLU then sees fewer values
         else:
             layers.append(layer)
     return replace(chain, layers=tuple(layers))
@@ -40,6 +42,21 @@ def _fastest_form(conv: Conv) -> Conv:
         if conv.out_shape[1:] == (4, 4) and not torch.is_autocast_enabled("cpu"):
             return _FourByFour.of(conv)  # too sensitive to rounding for bfloat16
     return replace(conv, weight=conv.weight.contiguous(memory_format=torch.channels_last))
+
+
+@dataclass(frozen=True)
+class _SteadyMaxPool(Pool):
+    """Sends the gradient to the maximum as float32 sees it, which is the same pixel on every CPU.
+
+    Equal patches tie, and a matrix product can break the tie in float64's last bit.
+    """
+
+    def __call__(self, x: Tensor) -> Tensor:
+        values = x.detach()
+        rounded = (values / values.abs().amax((1, 2, 3), keepdim=True)).float()
+        places = F.max_pool2d_with_indices(rounded, *self.arguments)[1]
+        picked = x.flatten(2).gather(2, places.flatten(2)).view(places.shape)
+        return F.max_pool2d(values, *self.arguments) + (picked - picked.detach())
 
 
 @dataclass(frozen=True)

@@ -166,3 +166,29 @@ def test_importing_is_light():
         [sys.executable, "-c", f"import sys, stablib; assert not {heavy} & set(sys.modules)"],
         check=True,
     )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.set_float32_matmul_precision('medium')",
+        "backends.cuda.matmul.fp32_precision = 'tf32'",
+    ],
+)
+def test_tf32_is_off_while_measuring_and_as_it_was_afterwards(setting):
+    """In a process of its own, since PyTorch cannot unset these switches."""
+    program = f"""import stablib, torch
+from torch import backends
+{setting}
+def switches():
+    each = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+    return [operation.fp32_precision for operation in each]
+def look(module, inputs):
+    seen.update(switches(), [backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32])
+before, seen, model = switches(), set(), torch.nn.Linear(2, 2)
+model.register_forward_pre_hook(look)
+assert stablib.boundary_distance(model, torch.rand(3, 2)).found.all()
+assert seen and seen <= {{"none", "ieee", False}} and switches() == before, (seen, switches())
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -10,7 +10,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 import stablib
-from stablib.network.tracing import operation_name
+from stablib.network.fast_layers import tuned_for_gradients
+from stablib.network.gradients import input_gradient
+from stablib.network.tracing import operation_name, read_chain
 from stablib.training import models, optim
 from stablib.training.data import balanced_rows, crop_and_flip
 from stablib.training.loop import start_training
@@ -109,6 +111,16 @@ def test_a_step_never_waits_for_the_device(run):
         "float",
         "int",
     }
+
+
+def test_float64_gradients_ignore_how_a_pooling_tie_is_rounded():
+    model = nn.Sequential(nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
+    chain = tuned_for_gradients(read_chain(model, torch.rand(3, 1, 2, 2)))
+    for scale in (1, 1e-60):
+        x = scale * torch.tensor([[[[1, 1 + 2e-16], [0, 0]]], [[[1, 1.001], [0, 0]]]], dtype=float)
+        values, gradient = input_gradient(chain, x)
+        assert gradient.flatten(1).tolist() == [[1, 0, 0, 0], [0, 1, 0, 0]]
+        assert torch.equal(values[:, 0], x[:, 0, 0, 1])
 
 
 def test_training_stops_at_the_target_and_the_rate_follows_the_paper():

@@ -8,21 +8,11 @@ from pytest import approx
 from torch import nn
 
 import stablib
-from stablib.experiments.jobs import Job, Measurement
-from stablib.experiments.store import open_store
-from stablib.experiments.workers import run_locally
-from stablib.study import measurements
-from stablib.training import loop, models
-from stablib.training.data import Data, Split
+from stablib.training import models
 from stablib.training.loop import start_training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = torch.device("cuda")
-
-
-@pytest.fixture
-def deterministic(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 
 def test_the_bracket_agrees_with_the_cpu():
@@ -72,32 +62,3 @@ def test_mixed_precision_steps_do_not_synchronise(run):
         trainer.step(data.train.x, data.train.y, torch.Generator("cuda"))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("run", RUNS, ids=str)
-def test_replayed_and_resumed_steps_train_the_same_weights(run, monkeypatch, deterministic):
-    """Over two sizes of batch, both drops of the rate, and a resumption."""
-    split = Split(torch.rand(28, 1, 32, 32), torch.arange(28) % 3)
-    run, data = replace(run, epochs=4), Data("toy", split, split, 3).to(CUDA)
-    first, replayed, plain = (start_training(run, data) for _ in range(3))
-    next(first.epochs())
-    replayed.restore({name: t.cpu() for name, t in first.state().items()}, first.history)
-    list(replayed.epochs())
-    monkeypatch.setattr(loop, "replayed", lambda step, *rest: step)
-    list(plain.epochs())
-    torch.testing.assert_close(replayed.state(), plain.state())
-
-
-def test_runs_on_shared_streams_equal_runs_alone(tmp_path, deterministic):
-    runs = [replace(run, n=60, epochs=3, seed=seed) for run in RUNS for seed in range(2)]
-    checksums = []
-    for streams in (1, 6):
-        store, measurement = (
-            open_store(tmp_path / str(streams)),
-            Measurement(measurements.accuracies),
-        )
-        jobs = [Job(run, store, tmp_path, measurement) for run in runs]
-        run_locally(jobs, [CUDA] * streams)
-        assert [job.problem() for job in jobs] == [None] * len(jobs)
-        checksums.append([job.entry.record()["weights_sha256"] for job in jobs])
-    assert checksums[0] == checksums[1]

@@ -81,7 +81,7 @@ def pgd(
     Args:
         epsilon: the radius of the ball around each row of x, in `norm` ("linf" or "l2").
         box: the range of valid inputs, or None for no limits.
-        compiled: run the steps through `torch.compile`.
+        compiled: run the steps through `torch.compile`, with graph capture on CUDA.
 
     Returns:
         The last iterate for each row, with the shape, type and device of x.
@@ -113,7 +113,7 @@ def ascend(
     compiled: bool = False,
 ) -> Tensor:
     """The loop of `pgd`, without checks. It never waits for the device."""
-    loss = _compiled_loss() if compiled else log_odds_against
+    loss = _compiled_loss(x.is_cuda) if compiled else log_odds_against
     project = threat.projection(x)
     points = project(threat.random_points(x, generator) if generator else x.clone())
     for _ in range(steps):
@@ -132,8 +132,8 @@ def log_odds_against(scores: Scores, x: Tensor, y: Tensor) -> Tensor:
 
 
 @functools.cache
-def _compiled_loss() -> Loss:
-    return torch.compile(log_odds_against)
+def _compiled_loss(capture_graph: bool) -> Loss:
+    return torch.compile(log_odds_against, mode="reduce-overhead" if capture_graph else None)
 
 
 @isolated

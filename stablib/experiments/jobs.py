@@ -5,7 +5,7 @@ import inspect
 import os
 import platform
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -109,17 +109,7 @@ class Job:
 
 
 def perform(job: Job, device: torch.device, wait: bool = True) -> bool:
-    """Bring a job up to date. Returns False if another process has it and `wait` is off."""
-    try:
-        for _ in stepwise(job, device, wait):
-            pass
-    except Timeout:
-        return False
-    return True
-
-
-def stepwise(job: Job, device: torch.device, wait: bool) -> Iterator[None]:
-    """`perform`, with a pause after each training step. Raises Timeout in place of False.
+    """Bring a job up to date. Returns False if another process has it and `wait` is off.
 
     A failure is reported and recorded instead of raised, so that a sweep goes on.
     """
@@ -129,13 +119,14 @@ def stepwise(job: Job, device: torch.device, wait: bool) -> Iterator[None]:
             for draft in entry.folder.rglob(".*.tmp"):  # left by a process that was killed
                 draft.unlink()
             if entry.status() not in ("done", "diverged"):
-                yield from _train(job, device)
+                _train(job, device)
             for measurement in job.missing() if entry.status() == "done" else ():
                 _measure(job, measurement, device)
     except Timeout:
-        raise
+        return False
     except Exception as error:
         say(f"{job.run}: failed: {_described(error)}")
+    return True
 
 
 def machine(device: torch.device) -> str:
@@ -147,7 +138,7 @@ def machine(device: torch.device) -> str:
     return f"{name}, {os.cpu_count()} cores"
 
 
-def _train(job: Job, device: torch.device) -> Iterator[None]:
+def _train(job: Job, device: torch.device) -> None:
     entry, data = job.entry, job.data
     record = {
         "status": "unfinished",
@@ -163,7 +154,7 @@ def _train(job: Job, device: torch.device) -> Iterator[None]:
     }
     write_json(entry.record_file, record)
     try:
-        record |= yield from _train_to_the_end(job, device)
+        record |= _train_to_the_end(job, device)
     except Exception as error:
         with suppress(OSError):  # the disk may be what failed
             write_json(entry.record_file, record | {"status": "failed", "error": _described(error)})
@@ -172,7 +163,7 @@ def _train(job: Job, device: torch.device) -> Iterator[None]:
     entry.checkpoint_file.unlink(missing_ok=True)
 
 
-def _train_to_the_end(job: Job, device: torch.device) -> Generator[None, None, dict[str, Any]]:
+def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
     entry, run, data = job.entry, job.run, job.data
     trainer = start_training(run, replace(data, train=data.train.to(device)), job.compiled)
     norms = layer_norms(trainer.model, trainer.train.x[:2]) if isinstance(run, VGGRun) else {}
@@ -180,10 +171,7 @@ def _train_to_the_end(job: Job, device: torch.device) -> Generator[None, None, d
         trainer.restore(*checkpoint)
     say(f"{run}: " + (f"resuming after epoch {len(trainer.history)}" if checkpoint else "training"))
     report, saved = throttled(), time.monotonic()
-    for line in trainer.steps():
-        if line is None:
-            yield
-            continue
+    for line in trainer.epochs():
         report(f"{run}: epoch {line['epoch']} of at most {run.epochs}, loss {line['loss']:.3g}")
         if time.monotonic() - saved >= job.checkpoint_seconds:
             write_tensors(entry.checkpoint_file, trainer.state(), trainer.history)

@@ -3,17 +3,12 @@
 import multiprocessing
 import os
 import threading
-from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
 
 import torch
-from filelock import Timeout
 
-from stablib.experiments.jobs import Job, perform, stepwise
+from stablib.experiments.jobs import Job, perform
 from stablib.progress import say
-
-MOST_STREAMS = 16  # on one GPU. PyTorch hands out 32, and then the same ones again.
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -42,17 +37,14 @@ def worker_devices(device: torch.device, workers: int | None = None) -> list[tor
 def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
     """The store's locks share the jobs out, among these workers and any other process."""
     devices = devices[: len(jobs)]
-    # Processes would only take turns on a GPU, so its workers are streams of one process.
-    processes = [(device, 1) for device in devices if device.type != "cuda"]
-    processes += Counter(device for device in devices if device.type == "cuda").items()
-    if len(processes) <= 1:
-        for device, streams in processes:
-            _work(jobs, device, streams)
+    if len(devices) <= 1:
+        for device in devices:
+            _work(jobs, device)
         return
     # More threads than cores would make every worker many times slower.
-    threads = max(1, torch.get_num_threads() // len(processes))
+    threads = max(1, torch.get_num_threads() // len(devices))
     spawn = multiprocessing.get_context("spawn")
-    workers = [spawn.Process(target=_worker, args=(jobs, *each, threads)) for each in processes]
+    workers = [spawn.Process(target=_worker, args=(jobs, device, threads)) for device in devices]
     for worker in workers:
         worker.start()
     try:
@@ -65,46 +57,27 @@ def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
             worker.kill()
 
 
-def _work(jobs: Sequence[Job], device: torch.device, streams: int) -> None:
-    queue, taken = enumerate(jobs, 1), []
-
-    def lane() -> Generator[None, None, None]:
-        for number, job in queue:
-            try:
-                if not job.is_settled():
-                    yield from stepwise(job, device, wait=False)
-                    say(f"job {number} of {len(jobs)} is over")
-            except Timeout:
-                taken.append(job)
-
-    with ExitStack() as stack:  # an interrupt must release the locks of the paused lanes too
-        lanes = [stack.enter_context(closing(lane())) for _ in range(min(streams, MOST_STREAMS))]
-        if streams > 1:
-            _interleave(lanes, device)
-        for _ in lanes[0]:
-            pass
+def _work(jobs: Sequence[Job], device: torch.device) -> None:
+    taken = []
+    for number, job in enumerate(jobs, 1):
+        if job.is_settled():
+            continue
+        if perform(job, device, wait=False):
+            say(f"job {number} of {len(jobs)} is over")
+        else:
+            taken.append(job)
     for job in taken:
         if not job.is_settled():
             say(f"{job.run}: waiting for the process that is working on it")
             perform(job, device)
 
 
-def _interleave(lanes: Sequence[Iterator[None]], device: torch.device) -> None:
-    """Give each lane a stream, and advance whichever has no work left on it."""
-    busy = {torch.cuda.Stream(device): lane for lane in lanes}
-    while busy:
-        for stream in [stream for stream in busy if stream.query()]:
-            with torch.cuda.stream(stream):
-                if next(busy[stream], "over"):
-                    del busy[stream]
-
-
-def _worker(jobs: Sequence[Job], device: torch.device, streams: int, threads: int) -> None:
+def _worker(jobs: Sequence[Job], device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    _work(jobs, device, streams)
+    _work(jobs, device)
 
 
 def _exit_with_parent() -> None:

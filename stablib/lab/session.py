@@ -83,9 +83,7 @@ class Lab:
         return replace(run, mixed_precision=mixed, float64=float64)
 
     def job(self, run: Run, store: Store, measurement: Measurement | None = None) -> Job:
-        job = Job(self.as_trained(run), store, self.data_dir, measurement, self.settings.compiled)
-        # Writing a checkpoint holds up every stream of a GPU.
-        return replace(job, checkpoint_seconds=60) if self.device.type == "cuda" else job
+        return Job(self.as_trained(run), store, self.data_dir, measurement, self.settings.compiled)
 
     def table(self, name: str, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
         """Save a result table and read it back. With `redraw`, only read it."""

@@ -77,15 +77,13 @@ def _step_seconds(run: Run, device: torch.device) -> float:
     say(f"timing {run}")
     facts, generator = DATASETS[run.dataset], torch.Generator(device).manual_seed(0)
     shape = (facts.shape[0], run.side, run.side) if run.side else facts.shape
-    x = torch.rand(5 * run.batch_size, *shape, generator=generator, device=device)
-    split = Split(x, torch.arange(len(x), device=device) % facts.classes)
-    steps = start_training(run, Data(run.dataset, split, split, facts.classes)).steps()
+    x = torch.rand(run.batch_size, *shape, generator=generator, device=device)
+    batch = Split(x, torch.arange(run.batch_size, device=device) % facts.classes)
+    trainer = start_training(run, Data(run.dataset, batch, batch, facts.classes))
     times: list[float] = []
     while len(times) < 5 and (device.type == "cuda" or sum(times) < 2):
         started = time.perf_counter()
-        next(steps)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        float(trainer.step(batch.x, batch.y, generator))  # reading the loss waits for the device
         times.append(time.perf_counter() - started)
     return min(times)
 

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from stablib.network.layers import Conv, Dense
 from stablib.network.tracing import read_chain
 from stablib.training.data import Data, Split, crop_and_flip
 from stablib.training.optim import adam_and_muon, sam_backward
-from stablib.training.replay import replayed
 from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
 
 RECIPE_VERSION = 1  # part of every run's key: raise it when a change here alters trained weights
@@ -54,36 +52,21 @@ class Trainer:
 
     def epochs(self) -> Iterator[dict[str, float]]:
         """Train to the end, pausing after each epoch with its line of the history."""
-        return filter(None, self.steps())
-
-    def steps(self) -> Iterator[dict[str, float] | None]:
-        """As `epochs`, but with a None after each step, which a GPU may still be working on."""
-        x, y, generator = self.train.x, self.train.y, torch.Generator(self.train.x.device)
-
-        def step(rows: Tensor) -> Tensor:
-            return self.step(x[rows], y[rows], generator)
-
-        on_rows = replayed(step, generator, self.optimisers) if x.is_cuda else step
-        cuts = list(batch_starts(len(x), self.run.batch_size)[1:])
         while not self.finished:
-            started, epoch, total = time.perf_counter(), len(self.history), x.new_zeros(())
-            generator.manual_seed(self.run.seed * 1_000_003 + epoch)
-            self._set_rate(epoch)
-            order = torch.randperm(len(x), generator=generator, device=x.device)
-            for rows in order.tensor_split(cuts):
-                total.add_(on_rows(rows), alpha=len(rows))
-                yield None
-            line = self._summary(epoch + 1, float(total) / len(x))
-            self.history.append(line | {"seconds": time.perf_counter() - started})
+            self.history.append(self._epoch(len(self.history)))
             yield self.history[-1]
 
-    def _set_rate(self, epoch: int) -> None:
+    def _epoch(self, epoch: int) -> dict[str, float]:
+        started, x, y = time.perf_counter(), self.train.x, self.train.y
+        generator = torch.Generator(x.device).manual_seed(self.run.seed * 1_000_003 + epoch)
         if isinstance(self.run, VGGRun):
-            group = self.optimisers[0].param_groups[0]
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(self.run.rate(epoch))
-            else:
-                group["lr"] = self.run.rate(epoch)
+            self.optimisers[0].param_groups[0]["lr"] = self.run.rate(epoch)
+        order = torch.randperm(len(x), generator=generator, device=x.device)
+        total = x.new_zeros(())
+        for rows in order.tensor_split(list(batch_starts(len(x), self.run.batch_size)[1:])):
+            total += self.step(x[rows], y[rows], generator) * len(rows)
+        line = self._summary(epoch + 1, float(total) / len(x))
+        return line | {"seconds": time.perf_counter() - started}
 
     def _summary(self, epoch: int, loss: float) -> dict[str, float]:
         line = {"epoch": epoch, "loss": loss}
@@ -167,11 +150,8 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
     if not isinstance(run, VGGRun):
         return Trainer(run, train, model, adam_and_muon(model, run.lr))
     model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    options: dict[str, Any] = {"lr": run.lr, "foreach": True}
-    if device.type == "cuda":  # a replayed step sees a new rate only if that is a tensor
-        options = {"lr": torch.tensor(run.lr, device=device), "fused": True}
     sgd = torch.optim.SGD(
-        model.parameters(), momentum=run.momentum, weight_decay=run.weight_decay, **options
+        model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay, foreach=True
     )
     return Trainer(run, train, model, [sgd], compiled)
 

@@ -23,7 +23,7 @@ MOVED = {
     "gradients": "network.gradients",
     "grids": "study.grids",
     "isoperimetry": "bounds.isoperimetry",
-    "lab": "lab.session",
+    "lab": "lab.session study.tables",
     "layers": "network.layers",
     "lipschitz": "certificates.lipschitz",
     "listings": "report.listings",
@@ -56,7 +56,7 @@ def released_names(path: str) -> Callable[[str], Any]:
 
     def find(name: str) -> Any:
         # Python asks for a folder's files by name before it imports them, and must hear "no".
-        folder = getattr(sys.modules[path], "__path__", [])
+        folder = vars(sys.modules[path]).get("__path__", [])
         is_file = name in {module.name for module in pkgutil.iter_modules(folder)}
         if not is_file and (name == "__all__" or not name.startswith("__")):
             homes = [import_module(f"stablib.{home}") for home in _homes(path)]

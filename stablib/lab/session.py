@@ -153,6 +153,8 @@ class Lab:
         finally:
             save()
         for name, table in ledger.tables().items():
+            if table.empty:
+                raise RuntimeError(f"the measurement for {name!r} returned no rows for any run")
             if not (table["status"] == "done").any():
                 raise _no_result(ledger.jobs[sweeps[name].runs[0]])
 

@@ -77,7 +77,7 @@ def _step_seconds(run: Run, device: torch.device) -> float:
     say(f"timing {run}")
     facts, generator = DATASETS[run.dataset], torch.Generator(device).manual_seed(0)
     shape = (facts.shape[0], run.side, run.side) if run.side else facts.shape
-    x = torch.rand(run.batch_size, *shape, generator=generator, device=device)
+    x = torch.rand(run.batch_size, *shape, generator=generator, device=device, dtype=run.dtype)
     batch = Split(x, torch.arange(run.batch_size, device=device) % facts.classes)
     trainer = start_training(run, Data(run.dataset, batch, batch, facts.classes))
     times: list[float] = []

@@ -198,7 +198,8 @@ def test_diverged_and_failed_runs_are_recorded_and_the_sweep_goes_on(tmp_path, m
         return start_training(run, *rest)
 
     start_training, store = experiments.start_training, str(tmp_path / "store")
-    lab = checked_lab("03", {"store_dir": store, "out_dir": str(tmp_path), "device": "cpu"})
+    values = {"store_dir": store, "out_dir": str(tmp_path), "device": "cpu", "float64": False}
+    lab = checked_lab("03", values)
     runs = [replace(MLP, lr=1e30, batch_norm=False), replace(MLP, seed=1), MLP]
     with monkeypatch.context() as patch:
         patch.setattr(experiments, "start_training", out_of_memory)

@@ -72,6 +72,10 @@ def test_released_notebooks_run_and_find_their_stored_runs(tmp_path, capfd):
     for step in ("05", "06"):
         names = run_cells(next(RELEASED.glob(f"notebooks/{step}*")), **shared, **vggs)
         assert "#160a9f7f" in set(names["table"]["run"])
+    today = {"float64": False, "draw_subsets": False, "map_sizes": []}
+    assert "#160a9f7f" in set(
+        run_cells(notebook_path("05"), **shared, **vggs, **today)["table"]["run"]
+    )
     assert "adversarial mnist5k n=20 decay 0.0005 seed 0: training" not in capfd.readouterr().err
 
 

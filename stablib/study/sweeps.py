@@ -31,7 +31,8 @@ def norm_curves(job: Job) -> Rows:
     """Each layer's folded norm, before training and after the epochs at which it was noted."""
     start = job.entry.record().get("start", {})
     lines = [line for line in (start, *history(job)) if "norm_1" in line]
-    return [{k: v for k, v in line.items() if k not in ("loss", "seconds")} for line in lines]
+    rows = [{k: v for k, v in line.items() if k not in ("loss", "seconds")} for line in lines]
+    return rows or [{"epoch": None}]  # a run that was stored without them
 
 
 def planned(notebook: str, grid: Grid) -> dict[str, Sweep]:

@@ -5,14 +5,15 @@ import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, KeysView, Mapping, ValuesView
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from itertools import pairwise
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,10 @@ def fingerprint(function: Callable[..., Any]) -> str:
     Comments, layout and position play no part. docs/store.md lists what goes unnoticed.
     """
     # Code is followed within the modules that define the function. Beyond lie whole libraries.
-    home = {getattr(inspect.unwrap(function), "__module__", None), type(function).__module__}
-    home.discard("builtins")
+    inner = inspect.unwrap(function)
+    while isinstance(inner, functools.partial):
+        inner = inspect.unwrap(inner.func)
+    home = {getattr(inner, "__module__", None)}
     seen: dict[int, Any] = {}  # holding the values keeps their ids unique
 
     def describe(value: Any) -> Any:
@@ -53,21 +56,26 @@ def fingerprint(function: Callable[..., Any]) -> str:
 
     def contents(value: Any) -> Any:
         match value:
-            case list() | tuple():
+            case list() | tuple() | deque() | ValuesView() | KeysView() | pd.Index():
                 return [describe(item) for item in value]
             case set() | frozenset():
                 return sorted(digest(describe(item)) for item in value)
-            case dict():
+            case Mapping():
                 return describe(list(value.items()))
             case torch.Tensor():
                 raw = value.detach().cpu().to_dense().contiguous().flatten().view(torch.uint8)
                 return describe((value.dtype, value.shape, raw.numpy()))
             case np.ndarray() if value.dtype != object:
                 return [value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()]
+            case np.ndarray():
+                return describe(value.tolist())
+            case SimpleNamespace():
+                return describe(vars(value))
             case pd.DataFrame() | pd.Series():
                 return value.to_csv()
             case CodeType():
-                return [value.co_code.hex(), describe((value.co_names, value.co_consts))]
+                arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+                return [value.co_code.hex(), describe((arguments, value.co_names, value.co_consts))]
             case FunctionType() if value is function or value.__module__ in home:
                 defaults = value.__defaults__, value.__kwdefaults__
                 return describe((value.__code__, defaults, _values_read(value)))
@@ -77,14 +85,19 @@ def fingerprint(function: Callable[..., Any]) -> str:
                 return describe((value.__func__, value.__self__))
             case property():
                 return describe(value.fget)
+            case functools.cached_property():
+                return describe(value.func)
+            case classmethod() | staticmethod():
+                return describe(value.__func__)
             case type() if value.__module__ in home:
-                return describe({k: v for k, v in vars(value).items() if _is_written(k, v)})
+                members = {k: v for k, v in vars(value).items() if _is_written(k, v)}
+                return describe((value.__bases__, members))
             case type() | ModuleType():
                 return value.__name__
             case _ if callable(value) and hasattr(value, "__wrapped__"):
                 return describe(value.__wrapped__)
-            case _ if type(value).__module__ in home and hasattr(value, "__dict__"):
-                return describe((type(value), vars(value)))
+            case _ if type(value).__module__ in home:
+                return describe((type(value), object.__getstate__(value)))
             case _ if is_dataclass(value):
                 return describe([getattr(value, field.name) for field in fields(value)])
         return getattr(value, "__qualname__", None)

@@ -24,7 +24,14 @@ from stablib.lab.parameters import (
 from stablib.progress import repeating
 from stablib.study.grids import DataGrid, Grid, VGGGrid
 from stablib.study.sweeps import Sweep, history, planned
-from stablib.study.tables import SETTLED, describe_scale, known_results, read_table, write_table
+from stablib.study.tables import (
+    SETTLED,
+    describe_scale,
+    known_results,
+    read_table,
+    set_aside_displaced,
+    write_table,
+)
 from stablib.training.optim import has_bfloat16
 from stablib.training.runs import Run
 
@@ -76,6 +83,7 @@ class Lab:
         mixed, float64 = settings.mixed_precision, settings.float64 or run.float64
         if mixed is None:
             long_on_a_cpu = settings.profile != "quick" and isinstance(self.grid, VGGGrid)
+            long_on_a_cpu &= settings.float64 is None
             pays = isinstance(self.grid, DataGrid) if device.type == "cuda" else long_on_a_cpu
             mixed = pays and has_bfloat16(device) and not float64
         if settings.float64 is None:
@@ -141,7 +149,10 @@ class Lab:
         return open_ledger(sweeps, jobs, known_results(self.out_dir / "tables"), either)
 
     def _fill(self, sweeps: Mapping[str, Sweep]) -> None:
-        ledger = self.ledger(sweeps, open_store(self.settings.store_dir))
+        store = open_store(self.settings.store_dir)
+        ledger = self.ledger(sweeps, store)
+        for name, table in ledger.tables().items():
+            set_aside_displaced(self._path(name), table, store)
 
         def save() -> None:
             for name, table in ledger.tables().items():
@@ -189,8 +200,7 @@ class Lab:
 def open_lab(notebook: str, namespace: Mapping[str, Any]) -> tuple[Lab, Any]:
     """Check a notebook's parameters, found among its variables. Returns the lab and its grid."""
     reject_unknown(injected_names(namespace), parameter_names(notebook))
-    if "mixed_precision" in namespace and "float64" not in namespace:
-        # A notebook from before these two parameters keeps the runs that it has in the store.
+    if "float64" not in namespace:  # written before these two existed, so its stored runs lack them
         namespace = {"float64": False, "draw_subsets": False, **namespace}
     lab = checked_lab(notebook, namespace)
     if not lab.settings.redraw:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from stablib.study import paper_a, paper_b
-from stablib.study.tables import SETTLED, read_table
+from stablib.study.tables import read_table
 from stablib.study.verdicts import Claim
 
 JUDGES = {
@@ -24,6 +24,6 @@ def claims_table(tables: Path) -> pd.DataFrame:
         if (path := tables / f"{name}.csv").exists():
             table = read_table(path)
             if (table["status"] == "done").any():
-                claims += judge(table[table["status"].isin(SETTLED)])
+                claims += judge(table)
     rows = [asdict(claim) | {"verdict": claim.verdict} for claim in claims]
     return pd.DataFrame(rows, columns=[*(field.name for field in fields(Claim)), "verdict"])

@@ -8,7 +8,16 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from stablib.study.verdicts import Claim, Interval, Question, Requirement, judge, slope
+from stablib.study.verdicts import (
+    UNDEFINED,
+    Claim,
+    Interval,
+    Question,
+    Requirement,
+    judge,
+    seed_interval,
+    slope,
+)
 
 # The primary claims: both measures rise with width, on both data sets, at the appendix's depth.
 PRIMARY_DEPTH, PRIMARY_DATA, PRIMARY_COUNT = 4, ("MNIST", "CIFAR-10"), 4
@@ -42,7 +51,7 @@ def stability_claims(table: pd.DataFrame) -> Iterator[Claim]:
             yield judge(Question(
                 "A", f"{name} saturates", "Figure A.1, without numbers",
                 "growth at the first doubling less that at the last (%); undefined without growth",
-                _saturation, REGIME, ("width", 3),
+                None, REGIME, ("width", 3), interval=_saturation,
             ), rows)  # fmt: skip
 
 
@@ -57,9 +66,9 @@ def sam_claims(table: pd.DataFrame) -> Iterator[Claim]:
 
 
 def _test_rows(runs: pd.DataFrame, bound: str) -> pd.DataFrame:
-    """With the one row of each run that diverged, which counts as not fitting."""
+    """With the one row of each run that has no result. One that diverged did not fit."""
     chosen = (runs["split"] == "test") & (runs["bound"] == bound)
-    return runs[chosen | (runs["status"] == "diverged")]
+    return runs[chosen | (runs["status"] != "done")]
 
 
 def _correlation(seed: pd.DataFrame) -> float:
@@ -67,10 +76,11 @@ def _correlation(seed: pd.DataFrame) -> float:
     return seed["y"].corr(seed["test_accuracy"]) if varied else math.nan
 
 
-def _saturation(seed: pd.DataFrame) -> float:
-    curve = seed.groupby("x")["y"].mean()
-    growth = np.diff(curve) / np.diff(curve.index)
-    return growth[0] - growth[-1] if len(growth) > 1 and growth[0] > 0 else math.nan
+def _saturation(rows: pd.DataFrame, level: float) -> Interval:
+    curves = rows.pivot_table("y", "seed", "x")
+    growth = curves.diff(axis=1).iloc[:, 1:] / np.diff(curves.columns)
+    first, last = growth.iloc[:, 0], growth.iloc[:, -1]
+    return seed_interval(first - last, level) if first.mean() > 0 else UNDEFINED
 
 
 def _variance_ratio(rows: pd.DataFrame, level: float) -> Interval:

@@ -26,9 +26,14 @@ ACTS_IF_ANY = Requirement(
     lambda rows: (rows["tau"] >= LEAST_TAU) | (rows["weight_decay"] == 0),
 )
 FITS = Requirement("a fit to the training set (γ > 0)", lambda rows: rows["gamma"] > 0)
+# A network that has learned nothing has no gap, and that is not what the paper means by narrow.
+LEARNS = Requirement(
+    f"a clean training error of at most {COLLAPSE:.0%}",
+    lambda rows: rows["clean_train_error"] <= COLLAPSE,
+)
 FAILS = Requirement(
     f"a failure of adversarial training (over {COLLAPSE:.0%} clean training error)",
-    lambda rows: (rows["training"] == "standard") | (rows["clean_train_error"] > COLLAPSE),
+    lambda rows: (rows["training"] == "standard") | ~LEARNS.is_met(rows),
 )
 
 
@@ -146,17 +151,17 @@ def _decay_trends(robust: pd.DataFrame) -> Iterator[Claim]:
         ("narrows the robust gap", "Figures 8 and 9", "fall in points", "robust_gap", -1),
         ("raises the training error", "Figure 9", "rise in points", "robust_train_error", 1),
     ):
+        requires = (ACTS_IF_ANY,) if "training error" in text else (ACTS_IF_ANY, LEARNS)
         yield judge(Question(
             "B", f"Weight decay {text}", f"the sign only ({value})", f"{effect} per 0.01 of decay",
-            _trend("weight_decay", column, factor), (ACTS_IF_ANY,), ("weight_decay", 2),
+            _trend("weight_decay", column, factor), requires, ("weight_decay", 2),
         ), robust)  # fmt: skip
     yield judge(_w_and_the_gap("decays", ("weight_decay", 2)), robust)
-    decay = robust["weight_decay"]
-    ranges = np.select([decay < 3e-3, decay <= 7e-3], ["below", "within"], "above")
+    ranges = np.where(robust["weight_decay"].between(3e-3, 7e-3), "within", "outside")
     yield judge(Question(
         "B", "The robust gap is narrowest at decays from 0.003 to 0.007", "§C.4",
         "the least gap outside that range less the least within it, in points",
-        _narrowest, (ACTS_IF_ANY,), ("decay range", 3),
+        _narrowest, (ACTS_IF_ANY, LEARNS), ("decay range", 2),
     ), robust.assign(**{"decay range": ranges}))  # fmt: skip
 
 
@@ -171,7 +176,7 @@ def _decay_thresholds(runs: pd.DataFrame) -> Iterator[Claim]:
         yield judge(Question(
             "B", "From decay 0.009 adversarial training collapses", "10 (§C.4)",
             f"clean training error less {COLLAPSE:.0%}, in points, where it is least",
-            lambda seed: 100 * (seed["clean_train_error"].min() - COLLAPSE), (ACTS,),
+            lambda seed: 100 * (seed["clean_train_error"].fillna(1).min() - COLLAPSE), (ACTS,),
         ), rows)  # fmt: skip
     if len(rows := runs[np.isclose(runs["weight_decay"], PAPER_DECAY_LIMIT)]):
         yield judge(Question(

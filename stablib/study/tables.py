@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from stablib.experiments.jobs import Job, Measurement, Rows
+from stablib.experiments.store import Store
 from stablib.files import digest, read_json, write_atomically
 from stablib.progress import say
 from stablib.training.data import DATASETS
@@ -68,6 +69,22 @@ def known_results(folder: Path) -> dict[str, Rows]:
             for (result, _), rows in finished.groupby(["result", "hardware"], sort=False):
                 known.setdefault(result, rows.to_dict("records"))
     return known
+
+
+def set_aside_displaced(path: Path, table: pd.DataFrame, store: Store) -> None:
+    """Before a table is overwritten, save the finished rows that would then exist nowhere."""
+    try:
+        old = pd.read_csv(path)
+    except (FileNotFoundError, ValueError):
+        return
+    if {"result", "status", "run"} <= set(old) and len(table):
+        kept = table.loc[table["status"].isin(SETTLED), "result"]
+        stored = [f"#{entry.key[:8]}" for entry in store.entries()]
+        lost = old[
+            old["status"].isin(SETTLED) & ~old["result"].isin(kept) & ~old["run"].isin(stored)
+        ]
+        if len(lost):
+            write_table(path.parent / f"rows-{digest(list(lost['result']))[:8]}" / path.name, lost)
 
 
 def stored_result(job: Job, source: Source) -> Rows:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from stablib.study.tables import describe_scale
+from stablib.study.tables import SETTLED, describe_scale
 
 RULE = (
     "Each claim states what its runs must meet. Settings at which any seed falls short are left "
@@ -103,6 +103,9 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
 
 def _eligible(question: Question, rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """Whole settings go or stay. Keeping just the seeds that fit would select on the outcome."""
+    rows = rows[rows["status"].isin(SETTLED)]
+    if rows.empty:
+        return rows, "none of its runs is finished"
     column, needed = question.varies or ("dataset", 1)
     name = column.replace("_", " ")
     if rows[column].nunique() < needed:

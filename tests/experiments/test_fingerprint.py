@@ -54,6 +54,26 @@ def test_an_edit_is_noticed(old, new):
     assert fingerprint(defined(CELL.replace(old, new))) != fingerprint(defined(CELL))
 
 
+@pytest.mark.parametrize(
+    ("cell", "old", "new"),
+    [
+        ("def g(m, d, k): return 1 + k\nmine = functools.partial(g, k=1)", "1 + k", "2 + k"),
+        ("class A:\n def k(s): return 1\nclass B(A): pass\nmine = lambda: B().k()", "1", "2"),
+        ("class A:\n @classmethod\n def k(c): return 1\nmine = lambda: A.k()", "1", "2"),
+        ("class A:\n def __call__(s, m, d): return 1\nmine = A()", "1", "2"),
+        ("class A:\n __slots__ = 'k',\na = A(); a.k = 1\nmine = lambda: a.k", "1", "2"),
+        ("def h(a, b): return a\nmine = lambda: h(a=1, b=2)", "a, b): return a", "b, a): return b"),
+        ("v = types.SimpleNamespace(k=collections.deque([1]))\nmine = lambda: v.k", "1", "2"),
+    ],
+)
+def test_other_ways_to_write_a_measurement(cell, old, new):
+    first, again, edited = (
+        fingerprint(defined(f"import collections, functools, types\n{text}"))
+        for text in (cell, cell, cell.replace(old, new))
+    )
+    assert first == again != edited
+
+
 def test_comments_position_and_logs_are_not():
     function = defined("\n\nunused = 1" + CELL.replace("LOG.append(1)", "LOG.append( 1 )  # why"))
     function(None, None)

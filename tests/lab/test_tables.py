@@ -94,9 +94,17 @@ def test_rows_from_elsewhere_merge_and_keep_their_hardware(on, capfd, monkeypatc
     assert trained(capfd) == 2  # a precision that was asked for is not traded for another
 
 
+def test_rows_that_exist_nowhere_else_survive_being_displaced(on, capfd):
+    on("first").measure_all(sweeps(RUNS[:1]))
+    on("second").measure_all(sweeps(RUNS[1:2]))
+    capfd.readouterr()
+    assert on("third").measure_all(sweeps(RUNS[:2]))["a"]["seed"].tolist() == [0, 1]
+    assert trained(capfd) == 0
+
+
 def test_a_changed_grid_keeps_the_rows_that_it_shares(tmp_path, capfd):
     values = {"out_dir": str(tmp_path), "device": "cpu", "workers": 1, "n": 20, "epochs": 1}
-    values |= {"depths": 1, "seeds": 0}
+    values |= {"depths": 1, "seeds": 0, "float64": None}
     for step, widths in enumerate(([2, 3], [3, 4], [2, 3, 4])):
         lab = open_lab("03", values | {"widths": widths, "store_dir": f"{tmp_path}/{step}"})[0]
         assert dry_run([lab]).count("in tables") == (0, 1, 3)[step]

@@ -145,6 +145,22 @@ def test_a_claim_about_failed_training_needs_a_failure(tmp_path, error, verdict)
     assert verdicts.filter(like="collapses").item() == ("supported" if error else "contradicted")
 
 
+def test_a_collapsed_run_does_not_count_as_a_narrow_gap(tmp_path):
+    def outcome(gap, error=0.0):
+        return lambda seed: {"robust_gap": gap * (1 + seed / 100), "clean_train_error": error}
+
+    rows = pairs(outcome(0.5), weight_decay=1e-3) + pairs(outcome(0.6), weight_decay=3e-3)
+    rows += pairs(outcome(0.0, error=0.9), weight_decay=9e-3)
+    claims = judged(tmp_path, "decay_runs", rows)
+    assert claims.loc["Weight decay narrows the robust gap", "verdict"] == "contradicted"
+    assert claims["ours"].filter(like="narrowest").item() == approx(-10.1)
+
+
+def test_a_smaller_size_does_not_stand_in_for_an_unfinished_headline(tmp_path):
+    rows = pairs() + pairs(n=99, status="new")
+    assert judged(tmp_path, "vgg_runs", rows).loc[W, "reason"] == "none of its runs is finished"
+
+
 def test_the_published_claims_follow_from_the_published_tables():
     report = Path(__file__).parents[2] / "reports" / "cpu"
     published, computed = pd.read_csv(report / "claims.csv"), claims_table(report / "tables")

@@ -4,7 +4,7 @@ import sys
 
 from stablib import moved
 from stablib.attacks.distance import BoundaryDistance, boundary_distance
-from stablib.attacks.within_radius import pgd, robust_error
+from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
 from stablib.bounds.arc import arc_bound
 from stablib.certificates.lipschitz import lipschitz_bound
 from stablib.certificates.norms import model_norms
@@ -14,6 +14,7 @@ from stablib.stability import Stability, measure_stability
 
 __all__ = [
     "BoundaryDistance",
+    "DoubtfulResult",
     "Stability",
     "UnsupportedModel",
     "arc_bound",

@@ -12,11 +12,11 @@ from typing import Any
 # Each released module, with the modules that hold its names today.
 MOVED = {
     "attacks": "attacks.within_radius",
-    "certificates": "certificates.radius",
+    "certificates": "certificates.radius network.layers",
     "claims": "study.claims study.verdicts study.paper_b study.tables",
-    "classifier": "network.classifier",
+    "classifier": "network.classifier network.inputs network.isolation",
     "data": "training.data",
-    "distance": "attacks.distance",
+    "distance": "attacks.distance attacks.descent attacks.projection",
     "eclipse": "certificates.eclipse",
     "experiments": "experiments.jobs",
     "geometry": "bounds.geometry",

@@ -3,9 +3,12 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import TypeVar
 
+T = TypeVar("T")
 PREFIX = "[stablib] "  # marks the lines that reports and output checks leave out
 
 
@@ -27,6 +30,15 @@ def throttled(seconds: float = 10.0) -> Callable[[str], None]:
             last = time.monotonic()
 
     return report
+
+
+def counted(task: str, parts: Iterable[T], seconds: float = 10.0) -> Iterator[T]:
+    """The parts of a task. If it takes long, say how far it is and how much time is left."""
+    parts, report, started = list(parts), throttled(seconds), time.monotonic()
+    for done, part in enumerate(parts, 1):
+        yield part
+        left = timedelta(seconds=round((time.monotonic() - started) * (len(parts) / done - 1)))
+        report(f"{task}: {done / len(parts):.0%} done, about {left} left")
 
 
 @contextmanager

@@ -1,16 +1,24 @@
 """Class stability as an interval: a certified and a witnessed bound for every sample."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from stablib.attacks.distance import boundary_distance
+from stablib.attacks.distance import BoundaryDistance, examined, witnesses
+from stablib.attacks.distance import boundary_distance as boundary_distance  # released here too
 from stablib.bounds.result import standard_error
 from stablib.certificates.radius import METHODS, certificates
-from stablib.network.classifier import Box, checked_labels, isolated, margins, prepare
+from stablib.network.classifier import Classifier, margins
+from stablib.network.classifier import prepare as prepare
+from stablib.network.inputs import Box, checked_labels, gathered
+from stablib.network.isolation import isolated
+from stablib.network.oracle import Oracle
 from stablib.network.tracing import UnsupportedModel
 
 
@@ -24,12 +32,14 @@ class Stability:
         points: the witnesses of `upper`, NaN where not found.
         methods: the certificates that were tried.
         reason: why there is no certificate, and so a lower bound of 0; None if there is one.
+        search: the result of `boundary_distance`, with its check and its doubts.
     """
 
     samples: pd.DataFrame
     points: Tensor
     methods: tuple[str, ...] = ()
     reason: str | None = None
+    search: BoundaryDistance | None = None
 
     @property
     def lower(self) -> float:
@@ -52,6 +62,11 @@ class Stability:
     def not_found(self) -> int:
         return int((~self.samples["found"]).sum())
 
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Reasons to think that `upper` is loose."""
+        return self.search.doubts if self.search else ()
+
     def interval(self, standard_errors: float = 1.96) -> tuple[float, float]:
         """The bracket widened by sampling error: by default about 95% for the population's S(f)."""
         below, above = (standard_errors * e for e in (self.lower_stderr, self.upper_stderr))
@@ -72,48 +87,76 @@ class Stability:
             f"S(f) in [{self.lower:.4g} ± {self.lower_stderr:.2g}, "
             f"{self.upper:.4g} ± {self.upper_stderr:.2g}] from {len(self.samples)} samples"
         )
+        text += self.search.remarks if self.search else ""
         text += f"; no boundary point found for {self.not_found}" if self.not_found else ""
         return text + (f"; not certified: {self.reason}" if self.reason else "")
 
 
 @isolated
 def measure_stability(
-    model: nn.Module,
-    x: Tensor,
-    y: Tensor | None = None,
+    model: nn.Module | Callable[..., Any],
+    x: Any,
+    y: Any = None,
     *,
     box: Box = None,
     effort: str = "default",
     method: str = "auto",
+    norm: str = "l2",
+    threshold: float | None = None,
+    max_queries: int | None = None,
+    starts: Any = None,
 ) -> Stability:
-    """Bracket the l2 distance from each row of x to the boundary of its predicted class.
+    """Bracket the distance from each row of x to the boundary of its predicted class.
 
     Args:
-        y: true labels. They only mark which predictions are correct.
-        box, effort: as in `boundary_distance`.
-        method: as in `certified_radius`.
+        y: true labels, by default those of a Dataset or DataLoader. They only mark which
+            predictions are correct.
+        method: as in `certified_radius`. The other arguments are as in `boundary_distance`.
     """
     if method not in ("auto", *METHODS):
         raise ValueError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
-    classifier, inputs = prepare(model, x, box)
-    labels = None if y is None else checked_labels(y, inputs, classifier.classes)
-    attack = boundary_distance(model, inputs, box=box, effort=effort)
+    x, y = gathered(x, y)
+    subject, x = examined(model, x, box, threshold)
+    truth = None if y is None else _true_labels(subject, x, y)
+    attack = witnesses(subject, x, box, norm, effort, max_queries=max_queries, starts=starts)
+    upper = attack.distance.double()
     try:
-        radii = certificates(classifier, inputs, None if method == "auto" else [method])
+        radii = _certificates(subject, x, method, norm)
         lower, reason = torch.stack(list(radii.values())).amax(0), None
+        if (lower > upper).any():
+            raise UnsupportedModel(
+                "the model changes a label within the radius that its weights certify, as rounding "
+                "in its own precision can; measure model.double()"
+            )
     except UnsupportedModel as refusal:
-        radii, lower, reason = {}, torch.zeros_like(attack.distance), str(refusal)
-    scores, predicted = classifier.scores_and_labels(inputs)
-    beyond = classifier.labels(attack.points.nan_to_num().to(inputs.dtype))
-    columns = {
-        "lower": lower.double(),
-        "upper": attack.distance.double(),
-        "found": attack.found,
-        "predicted": predicted,
-        "boundary_class": torch.where(attack.found, beyond, -1),
-        "margin": margins(scores, predicted).double(),
-    }
-    if labels is not None:
-        columns |= {"label": labels, "correct": predicted == labels}
-    samples = pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()})
-    return Stability(samples, attack.points, tuple(radii), reason)
+        radii, lower, reason = {}, torch.zeros_like(upper), str(refusal)
+    found = attack.found.cpu().numpy()
+    predicted, margin = _predictions(subject, x)
+    beyond = _predictions(subject, torch.where(attack.points.isnan(), x, attack.points))[0]
+    columns = {"lower": lower.cpu().numpy(), "upper": upper.cpu().numpy(), "found": found}
+    columns |= {"predicted": predicted, "boundary_class": pd.Series(beyond).where(found, -1)}
+    columns |= {"margin": margin}
+    columns |= {} if truth is None else {"label": truth, "correct": predicted == truth}
+    return Stability(pd.DataFrame(columns), attack.points, tuple(radii), reason, attack)
+
+
+def _certificates(
+    subject: Classifier | Oracle, x: Tensor, method: str, norm: str
+) -> dict[str, Tensor]:
+    if isinstance(subject, Oracle):
+        raise UnsupportedModel("the inside of a function cannot be read, as a module's can")
+    return certificates(subject, x, None if method == "auto" else [method], norm)
+
+
+def _predictions(subject: Classifier | Oracle, x: Tensor) -> tuple[np.ndarray, Any]:
+    """The labels, and their leads in score."""
+    if isinstance(subject, Oracle):
+        return subject.classes(x), math.nan
+    scores, labels = subject.scores_and_labels(x)
+    return labels.cpu().numpy(), margins(scores, labels).double().cpu().numpy()
+
+
+def _true_labels(subject: Classifier | Oracle, x: Tensor, y: Any) -> np.ndarray:
+    if isinstance(subject, Classifier):
+        return checked_labels(y, x, subject.classes).cpu().numpy()
+    return subject.true_labels(x, y)

@@ -2,23 +2,25 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stablib.network.classifier import (
-    Box,
-    Scores,
-    batches,
-    checked_labels,
-    isolated,
-    prepare,
-    rival_scores,
-)
-from stablib.network.gradients import input_gradient, score_gap
+from stablib.attacks.distance import witnesses
+from stablib.attacks.projection import check_norm
+from stablib.network.classifier import Scores, prepare, rival_scores
+from stablib.network.gradients import gradient_doubts, gradients_for, input_gradient, score_gap
+from stablib.network.inputs import Box, batches, checked_box, checked_labels, flat_box, gathered
+from stablib.network.isolation import compiling, isolated
+from stablib.network.layers import Chain
+from stablib.network.surrogates import through_steps
+from stablib.progress import counted
 
+SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
 Loss = Callable[[Scores, Tensor, Tensor], Tensor]
 
 
@@ -31,8 +33,7 @@ class Threat:
     box: Box = (0, 1)
 
     def __post_init__(self) -> None:
-        if self.norm not in ("linf", "l2"):
-            raise ValueError(f"norm must be 'linf' or 'l2', not {self.norm!r}")
+        check_norm(self.norm)
         if not 0 <= self.epsilon < math.inf:
             raise ValueError(f"epsilon must be a finite number, at least 0, not {self.epsilon}")
 
@@ -64,8 +65,8 @@ class Threat:
 @isolated
 def pgd(
     model: nn.Module,
-    x: Tensor,
-    y: Tensor,
+    x: Any,
+    y: Any = None,
     *,
     epsilon: float,
     step_size: float,
@@ -75,30 +76,32 @@ def pgd(
     random_start: bool = True,
     seed: int = 0,
     compiled: bool = False,
+    threshold: float | None = None,
 ) -> Tensor:
     """Projected gradient ascent on the cross-entropy (Madry et al.), in evaluation mode.
 
     Args:
         epsilon: the radius of the ball around each row of x, in `norm` ("linf" or "l2").
-        box: the range of valid inputs, or None for no limits.
+        box, threshold: as in `boundary_distance`.
         compiled: run the steps through `torch.compile`, with graph capture on CUDA.
 
     Returns:
         The last iterate for each row, with the shape, type and device of x.
     """
-    threat = Threat(epsilon, norm, box)
     if steps < 0 or not 0 <= step_size < math.inf:
         raise ValueError(f"steps and step_size must be at least 0, not {steps} and {step_size}")
-    classifier, inputs = prepare(model, x, box)
+    x, y = gathered(x, y)
+    classifier, inputs = prepare(model, x, box, threshold)
+    threat = Threat(epsilon, norm, checked_box(box, inputs))
     labels = checked_labels(y, inputs, classifier.classes)
     scores = classifier.fast_scores(inputs)
+    if not isinstance(scores, Chain) and gradients_for(classifier, inputs).steps:
+        scores = functools.partial(through_steps, scores)
     generator = torch.Generator(inputs.device).manual_seed(seed) if random_start else None
-    points = torch.cat(
-        [
-            ascend(scores, inputs[i], labels[i], threat, step_size, steps, generator, compiled)
-            for i in batches(inputs)
-        ]
-    )
+    setting = threat, step_size, steps, generator, compiled
+    with compiling("default" if compiled else "force_eager"):
+        parts = counted("PGD", batches(inputs))
+        points = torch.cat([ascend(scores, inputs[i], labels[i], *setting) for i in parts])
     return points.to(x) if isinstance(x, Tensor) else points
 
 
@@ -136,11 +139,14 @@ def _compiled_loss(capture_graph: bool) -> Loss:
     return torch.compile(log_odds_against, mode="reduce-overhead" if capture_graph else None)
 
 
-@isolated
+class DoubtfulResult(UserWarning):
+    """An attack had poor gradients to follow, so the true robust error may be much higher."""
+
+
 def robust_error(
     model: nn.Module,
-    x: Tensor,
-    y: Tensor,
+    x: Any,
+    y: Any = None,
     *,
     epsilon: float,
     norm: str = "linf",
@@ -149,51 +155,89 @@ def robust_error(
     targets: int = 9,
     restarts: int = 2,
     seed: int = 0,
+    threshold: float | None = None,
 ) -> float:
     """The share of rows that are misclassified, or that an attack of radius epsilon makes so.
 
     Each of the `targets` best rival classes is attacked in turn, on the plain difference of two
     scores, so the scale of the scores plays no part. Every error counted was confirmed on the
     model, which makes the result a lower bound on the true robust error.
+
+    Warns:
+        DoubtfulResult: if the model's gradient is masked, or vanishes on rows that survived.
     """
-    threat = Threat(epsilon, norm, box)
     if min(steps, targets, restarts) < 1:
         raise ValueError("steps, targets and restarts must each be at least 1")
-    classifier, x = prepare(model, x, box)
-    y = checked_labels(y, x, classifier.classes)
-    scores, generator = classifier.fast_scores(x), torch.Generator(x.device).manual_seed(seed)
+    attack = steps, targets, restarts, seed
+    share, doubts = _robust_error(model, x, y, Threat(epsilon, norm, box), threshold, *attack)
+    for doubt in doubts:
+        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=2)
+    return share
+
+
+@isolated
+def _robust_error(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    threat: Threat,
+    threshold: float | None,
+    steps: int,
+    targets: int,
+    restarts: int,
+    seed: int,
+) -> tuple[float, list[str]]:
+    x, y = gathered(x, y)
+    classifier, x = prepare(model, x, threat.box, threshold)
+    y, box = checked_labels(y, x, classifier.classes), threat.box
+    gradients, generator = gradients_for(classifier, x), torch.Generator(x.device).manual_seed(seed)
+    threat, flat = replace(threat, box=flat_box(box, x)), x.flatten(1)
     clean_scores, predicted = classifier.scores_and_labels(x)
     rivals = rival_scores(clean_scores, y).topk(min(targets, classifier.classes - 1)).indices
     broken = predicted != y
-    for target in rivals.T:
-        clean_gap = score_gap(lambda _: clean_scores, y, target, x)
-        hopeful = ~broken
-        for restart in range(restarts):
-            standing = (hopeful & ~broken).nonzero()[:, 0]
-            for part in batches(x[standing]) if len(standing) else ():
-                i = standing[part]
-                start = threat.random_points(x[i], generator) if restart else x[i]
-                gap = functools.partial(score_gap, scores, y[i], target[i])
-                points, lowest = _descend(gap, x[i], start, threat, steps)
-                broken[i] = classifier.labels(points) != y[i]
+    for part in counted("attacking", batches(x)):
+        rows = torch.arange(len(x), device=x.device)[part]
+        for target in rivals.T:
+            clean_gap, i = score_gap(lambda _: clean_scores, y, target, x), rows[~broken[rows]]
+            for restart in range(2 * restarts):
+                if len(i) == 0:
+                    break
+                start = threat.random_points(flat[i], generator) if restart else flat[i]
+                gap = functools.partial(gradients.gap, labels=y[i], targets=target[i])
+                softness = SOFTNESSES[restart % len(SOFTNESSES)]
+                points, lowest = _descend(gap, flat[i], start, threat, steps, softness)
+                broken[i] = classifier.labels(points.view(-1, *x.shape[1:])) != y[i]
                 # A new start is worth its cost where this one came close, or never got going.
-                hopeful[i] = (lowest < 0.3 * clean_gap[i]) | (lowest > 0.99 * clean_gap[i])
-    return int(broken.sum()) / len(x)
+                close = lowest < 0.3 / (restart + 1) * clean_gap[i]
+                i = i[~broken[i] & (close | ((lowest > 0.99 * clean_gap[i]) & (restart == 0)))]
+    if gradients.masked and not broken.all():
+        found = witnesses(classifier, x[~broken], box, threat.norm, "low", seed, starts=x)
+        broken[~broken.clone()] = found.distance <= threat.epsilon
+    doubts = gradient_doubts(gradients, x[~broken]) if threat.epsilon and not broken.all() else []
+    return int(broken.sum()) / len(x), doubts
 
 
 def _descend(
-    gap: Callable[[Tensor], Tensor], x: Tensor, start: Tensor, threat: Threat, steps: int
+    gap: Callable[..., tuple[Tensor, Tensor]],
+    x: Tensor,
+    start: Tensor,
+    threat: Threat,
+    steps: int,
+    softness: float,
 ) -> tuple[Tensor, Tensor]:
-    """The best point seen and its gap, with steps that shrink from the ball's width to nothing."""
+    """The best point seen and its gap. The steps and the blur of the slopes shrink to nothing."""
     project = threat.projection(x)
     points = best = project(start.clone())
     lowest = x.new_full((len(x),), math.inf)
     for step in range(steps + 1):
-        value, gradient = input_gradient(gap, points)
-        best = torch.where(_per_row(value < lowest, x), points, best)
+        left = 1 - step / steps
+        blurred = softness and left > 0.3
+        value, gradient = gap(
+            points, softness=lowest.new_full((len(x),), softness * left**2) if blurred else None
+        )
+        best = torch.where((value < lowest)[:, None], points, best)
         lowest = torch.minimum(lowest, value)
-        size = 2 * threat.epsilon * (1 - step / steps) ** 2
-        points = project(points.add_(threat.steepest(gradient), alpha=-size))
+        points = project(points.add(threat.steepest(gradient), alpha=-2 * threat.epsilon * left**2))
     return best, lowest
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from stablib.audit.samples import Samples, load_samples
 from stablib.experiments.store import chosen_folder
 from stablib.experiments.workers import choose_device
 from stablib.lab.session import checked_lab
-from stablib.network.classifier import Box, prepare
+from stablib.network.classifier import prepare
+from stablib.network.inputs import Box
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,15 @@ class Case:
     @property
     def out_dir(self) -> Path:
         return chosen_folder(self.options.out_dir, "STABLIB_OUT", "reports/audit")
+
+    @property
+    def threat(self) -> dict[str, Any] | None:
+        """The settings of every attack of fixed radius; None if there is no radius."""
+        options = self.options
+        if options.epsilon is None or math.isnan(options.epsilon):
+            return None
+        names = ("epsilon", "norm", "threshold")
+        return {"box": self.box} | {name: getattr(options, name) for name in names}
 
     @property
     def scale(self) -> str:
@@ -59,6 +70,8 @@ def open_case(options: Options) -> Case:
             notes.append("The training and test samples are the same, so the gaps mean nothing.")
     parts = [test, train] if train else [test]
     box = _box(options, parts, notes)
+    if options.epsilon is None:  # 8/255 means something for pixels only
+        options = replace(options, epsilon=8 / 255 if _are_pixels(parts) else math.nan)
     if options.mean or options.std:
         mean, std = _per_value(options.mean or (0,), test), _per_value(options.std or (1,), test)
         subjects = [replace(s, model=Normalised(s.model, mean, std)) for s in subjects]
@@ -68,7 +81,7 @@ def open_case(options: Options) -> Case:
         )
     for subject in subjects:
         for part in parts:
-            prepare(subject.model.to(device), part.x, box)
+            prepare(subject.model.to(device), part.x, box, options.threshold)
     return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)))
 
 
@@ -80,9 +93,12 @@ def _demonstration(options: Options) -> Options:
     return replace(options, limit=min(options.limit, 300), **example)  # type: ignore[arg-type]
 
 
+def _are_pixels(parts: list[Samples]) -> bool:
+    return all(part.picture and part.x.min() >= 0 and part.x.max() <= 1 for part in parts)
+
+
 def _box(options: Options, parts: list[Samples], notes: list[str]) -> Box:
-    pixels = all(part.picture and part.x.min() >= 0 and part.x.max() <= 1 for part in parts)
-    box = (0.0, 1.0) if pixels and options.box is None else options.box
+    box = (0.0, 1.0) if _are_pixels(parts) and options.box is None else options.box
     if box is None or len(box) != 2:
         notes.append("Attacks may move the values without limit; --box sets limits.")
         return None

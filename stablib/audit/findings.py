@@ -1,6 +1,7 @@
 """The measurements of an audit, and the tables that the notebook shows."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from stablib.attacks.within_radius import pgd, robust_error
+from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
 from stablib.audit.case import Case
 from stablib.audit.models import Subject
 from stablib.audit.samples import Samples
@@ -17,7 +18,10 @@ from stablib.bounds.result import Bound, standard_error
 from stablib.certificates.lipschitz import METHODS, chain_bound
 from stablib.certificates.norms import model_norms
 from stablib.files import write_atomically
-from stablib.network.classifier import checked_labels, isolated, margins, prepare
+from stablib.network.classifier import margins, prepare
+from stablib.network.gradients import gradients_for
+from stablib.network.inputs import checked_labels
+from stablib.network.isolation import isolated
 from stablib.network.tracing import UnsupportedModel
 from stablib.progress import working
 from stablib.stability import Stability, measure_stability
@@ -35,6 +39,7 @@ class Findings:
     numbers: dict[str, dict[str, float]]
     bounds: list[Bound]
     missing: list[str]
+    doubts: tuple[str, ...] = ()
 
     @property
     def accuracy(self) -> float:
@@ -45,17 +50,27 @@ class Findings:
 def examine(case: Case, subject: Subject) -> Findings:
     test, missing = case.test, []
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
+        setting: dict[str, Any] = {"box": case.box, "effort": case.options.effort}
         found = measure_stability(
-            subject.model, test.x, test.y, box=case.box, effort=case.options.effort
+            subject.model, test.x, test.y, threshold=case.options.threshold, **setting
         )
-    with working(f"{subject.name}: attacks of radius {case.options.epsilon:.4g}"):
+    with working(f"{subject.name}: attacks"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DoubtfulResult)
         numbers = {"errors": _errors(case, subject, found)}
         gamma = _attacked_margin(case, subject, case.train or test)
+    doubts = [f"the upper bound may be too high: {doubt}" for doubt in found.doubts]
+    doubts += [str(each.message) for each in caught if each.category is DoubtfulResult]
     scores = found.samples["margin"]
     numbers["margins"] = {
         f"score gap, percentile {k}": np.percentile(scores, k) for k in (1, 5, 50)
     }
-    numbers["margins"]["γ: true class's lead under attack, percentile 5"] = gamma
+    if case.threat:
+        numbers["margins"]["γ: true class's lead under attack, percentile 5"] = gamma
+    else:
+        missing.append(
+            "Robust errors, the margin γ and the ARC bound: they need the radius of an attack, in "
+            "the units of these features (--epsilon)."
+        )
     numbers["norms"], bounds = {}, list[Bound]()
     try:
         with working(f"{subject.name}: Lipschitz bounds and norms"):
@@ -68,7 +83,9 @@ def examine(case: Case, subject: Subject) -> Findings:
         missing.append(
             "The ARC bounds for the ramp loss: the margin γ under attack is not positive."
         )
-    if bounds and "local" not in found.methods:
+    if found.reason and numbers["norms"]:
+        missing.append(f"Certificates: {found.reason}.")
+    if found.methods and "local" not in found.methods:
         missing.append(
             "The local certificate: it needs a ReLU MLP of moderate size. The global ones are "
             "far looser."
@@ -82,47 +99,35 @@ def examine(case: Case, subject: Subject) -> Findings:
         missing.append("Accuracy: the data has no labels.")
     if case.train is None:
         missing.append("The clean and robust gaps: no training data was given (--train-data).")
-    return Findings(subject.name, found, numbers, bounds, missing)
+    return Findings(subject.name, found, numbers, bounds, missing, tuple(dict.fromkeys(doubts)))
 
 
 def _errors(case: Case, subject: Subject, found: Stability) -> dict[str, float]:
-    threat: dict[str, Any] = {
-        "epsilon": case.options.epsilon,
-        "norm": case.options.norm,
-        "box": case.box,
-    }
-    if case.test.y is None:
+    errors, threat = {}, case.threat
+    if case.test.y is None and threat:
         predicted = torch.tensor(found.samples["predicted"].to_numpy())
-        return {
-            "predictions changed by attack": 100
-            * robust_error(subject.model, case.test.x, predicted, **threat)
-        }
-    errors = {}
+        changed = robust_error(subject.model, case.test.x, predicted, **threat)
+        errors["predictions changed by attack"] = 100 * changed
     for split, part in (("test", case.test), ("training", case.train)):
         if part is not None and part.y is not None:
-            classifier, x = prepare(subject.model, part.x)
+            classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
             wrong = classifier.labels(x).cpu() != part.y
             errors[f"clean {split} error"] = 100 * float(wrong.double().mean())
-            errors[f"robust {split} error"] = 100 * robust_error(subject.model, x, part.y, **threat)
-    for kind in ("clean", "robust") if case.train else ():
-        errors[f"{kind} gap"] = errors[f"{kind} test error"] - errors[f"{kind} training error"]
+            if threat:
+                robust = robust_error(subject.model, x, part.y, **threat)
+                errors[f"robust {split} error"] = 100 * robust
+    for kind in ("clean", "robust"):
+        if f"{kind} training error" in errors:
+            errors[f"{kind} gap"] = errors[f"{kind} test error"] - errors[f"{kind} training error"]
     return errors
 
 
 def _attacked_margin(case: Case, subject: Subject, part: Samples) -> float:
-    classifier, x = prepare(subject.model, part.x)
+    classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
+    if not (threat := case.threat) or gradients_for(classifier, x).masked:
+        return math.nan
     y = classifier.labels(x) if part.y is None else checked_labels(part.y, x, classifier.classes)
-    epsilon, norm = case.options.epsilon, case.options.norm
-    attacked = pgd(
-        subject.model,
-        x,
-        y,
-        epsilon=epsilon,
-        step_size=epsilon / 4,
-        steps=20,
-        norm=norm,
-        box=case.box,
-    )
+    attacked = pgd(subject.model, x, y, step_size=threat["epsilon"] / 4, steps=20, **threat)
     return percentile(margins(classifier.scores_and_labels(attacked)[0], y), 5)
 
 
@@ -133,12 +138,12 @@ def _norms_and_bounds(
     norms = model_norms(subject.model, part.x)
     logs = {f"Lipschitz bound, {m}": np.log(chain_bound(norms.chain, m) or 1e-300) for m in METHODS}
     logs |= {f"norm product, {k}": norms.log_product(k) for k in ("frobenius", "1,inf")}
+    powers = {name: value / math.log(10) for name, value in logs.items()}
+    if not case.threat:
+        return powers, []
     setting: dict[str, Any] = {"n": part.total, "epsilon": case.options.epsilon, "p": p}
-    bounds = [
-        norms.theorem_5(**setting),
-        *(norms.bounds(gamma=gamma, **setting)[:5] if gamma > 0 else []),
-    ]
-    return {name: value / math.log(10) for name, value in logs.items()}, bounds
+    ramp = norms.bounds(gamma=gamma, **setting)[:5] if gamma > 0 else []
+    return powers, [norms.theorem_5(**setting), *ramp]
 
 
 def side_by_side(

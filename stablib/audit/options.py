@@ -35,7 +35,7 @@ class Options:
     box: tuple[FiniteFloat, FiniteFloat] | tuple[Literal["none"]] | None = None
     mean: tuple[FiniteFloat, ...] = ()
     std: tuple[Positive, ...] = ()
-    epsilon: Positive = 8 / 255
+    epsilon: Positive | None = None
     norm: Literal["linf", "l2"] = "linf"
     effort: Literal["low", "default", "high"] = "default"
     scale: Positive | None = None
@@ -52,6 +52,7 @@ class Options:
     data_dir: str | None = None
     out_dir: str | None = None
     store_dir: str | None = None
+    threshold: FiniteFloat | None = None
 
 
 def read_options(values: Mapping[str, Any]) -> Options:

@@ -11,7 +11,9 @@ from torch.nn import functional as F
 
 from stablib.audit.options import Options
 from stablib.audit.sources import read_source
-from stablib.network.classifier import frozen_copy, prepare
+from stablib.network.classifier import prepare
+from stablib.network.isolation import frozen_copy
+from stablib.network.outputs import scores_in
 
 Shape = tuple[int, ...]
 SMALLEST_FLAT_IMAGE = 256  # fewer columns than this are taken for features, not pixels
@@ -45,7 +47,7 @@ def load_samples(
     source = read_source(name, split, options, fits, notes)
     x = _channels_first(_scaled(source.x, options, notes), options.layout, notes)
     x, picture = _as_the_model_takes_it(x, model, shape, options.layout, notes)
-    classes = prepare(model, x)[0].classes
+    classes = prepare(model, x, labelled=False)[0].classes
     labels, names = _class_indices(None if options.no_labels else source.y, classes, options, notes)
     if source.files and labels is not None and len(names) > 10 and names[10] == "10":
         notes.append(
@@ -167,7 +169,7 @@ def _failure(model: nn.Module, x: Tensor) -> str | None:
     """Tries two rows, since a convolution would take one grey image for an unbatched one."""
     try:
         with torch.no_grad():
-            output = model(x[[0, 0]].to(next(model.parameters(), x)))
+            output = scores_in(model(x[[0, 0]].to(next(model.parameters(), x))))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         return str(error).splitlines()[0]
     if isinstance(output, Tensor) and (output.ndim > 2 or output.shape[:1] != (2,)):

@@ -12,8 +12,8 @@ from torch import Tensor
 from stablib.bounds.arc import NetworkClass
 from stablib.bounds.geometry import Array
 from stablib.bounds.result import not_negative, positive, standard_error
-from stablib.network.classifier import isolated
 from stablib.network.gradients import input_gradient
+from stablib.network.isolation import isolated
 
 
 @dataclass(frozen=True)

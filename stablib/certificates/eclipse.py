@@ -9,13 +9,27 @@ as long as each M has a Cholesky factor, so Λ can be tuned freely and checked a
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from stablib.network.tracing import UnsupportedModel
+
+RANGE = 1e200
 TUNING_STEPS, TUNING_RATE = 40, 0.15
 START = 0.6  # a share of 0.65, which beats one half on trained networks before any tuning
 TUNING_BUDGET = 1.3e11  # in steps × Σ width³, which limits the steps on very wide networks
+
+
+def within_range(squares: Tensor) -> Tensor:
+    """Refuse what is near the ends of float64. A bound that underflowed to 0 would certify all."""
+    if not 1 / RANGE < squares.abs().max() < RANGE:
+        raise UnsupportedModel(
+            "the weights, or the bound that they multiply to, lie too near the ends of float64's "
+            "range. Rescale the layers, so that their products stay between 1e-100 and 1e100"
+        )
+    return squares
 
 
 def output_grams(weights: Sequence[Tensor], tuned: bool) -> list[Tensor]:
@@ -39,6 +53,7 @@ def _recursion(gram: Tensor, weights: Sequence[Tensor], tuning: Sequence[Tensor]
     for layer, weight in enumerate(weights):
         if not gram.any():
             return weights[-1].new_zeros(len(weights[-1]), len(weights[-1]))
+        gram = within_range(gram) if gram.dtype == torch.float64 else gram
         knobs = tuning[layer] if tuning else gram.new_zeros(len(gram) + 1)
         root, share = (knobs[:-1] / 2).exp(), knobs[-1].sigmoid()
         scaled = root[:, None] * gram * root
@@ -62,9 +77,11 @@ def _tune(first: Tensor, later: Sequence[Tensor]) -> list[Tensor]:
     for knobs in tuning:
         knobs[-1] = START
     for step in range(steps):
-        with torch.enable_grad():
-            optimiser.zero_grad()
-            torch.linalg.eigvalsh(_recursion(gram, weights, tuning))[-1].log().backward()
+        optimiser.zero_grad()
+        with torch.enable_grad(), suppress(torch.linalg.LinAlgError):  # too deep for float32
+            top = torch.linalg.eigvalsh(_recursion(gram, weights, tuning))[-1]
+            if top > 0:
+                top.log().backward()
         if not all(knobs.grad is not None and knobs.grad.isfinite().all() for knobs in tuning):
             break
         optimiser.param_groups[0]["lr"] = TUNING_RATE * (1 - step / steps)

@@ -21,10 +21,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stablib.network.classifier import batches
+from stablib.network.inputs import batches
 from stablib.network.layers import Dense
 
 SEARCH_STEPS = 4
+LEAST_SLOPE = 1e-50  # more than underflow can take from a slope, within eclipse.RANGE
 SHARE = 0.42  # of the largest valid Λ. Any value below 1 is sound; this one was tight in trials.
 
 
@@ -79,7 +80,7 @@ class _Network:
             if layer is not self.layers[-1]:
                 gram = (shape @ layer.weight.T).mT @ layer.weight.T
         rows = self.layers[-1].weight[labels, None] - self.layers[-1].weight
-        slopes = ((rows @ shape) * rows).sum(2).clamp_(min=0).sqrt_()
+        slopes = ((rows @ shape) * rows).sum(2).clamp_(min=0).sqrt_() + LEAST_SLOPE
         ratios = (z.gather(1, labels[:, None]) - z) / slopes
         least = ratios.scatter_(1, labels[:, None], math.inf).amin(1)
         return torch.where(valid & (least > 0), least, 0)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from stablib.certificates.eclipse import output_grams
+from stablib.certificates.eclipse import output_grams, within_range
 from stablib.certificates.operators import operator_norm
-from stablib.network.classifier import isolated, prepare
-from stablib.network.layers import Activation, Chain, Dense, Reshape
+from stablib.network.classifier import prepare
+from stablib.network.isolation import isolated
+from stablib.network.layers import Activation, Affine, Chain, Dense, Reshape
 
 METHODS = ("spectral", "eclipse", "tuned")
 
@@ -32,7 +33,9 @@ def lipschitz_bound(
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     shape = (input_shape,) if isinstance(input_shape, int) else tuple(input_shape)
     generator = torch.Generator("cpu").manual_seed(0)
-    classifier, x = prepare(model, torch.rand(3, *shape, generator=generator, device="cpu"))
+    classifier, x = prepare(
+        model, torch.rand(3, *shape, generator=generator, device="cpu"), labelled=False
+    )
     return chain_bound(classifier.chain(x), method)
 
 
@@ -54,20 +57,28 @@ def pair_constants(chain: Chain, method: str) -> Tensor:
 
 def grams(chain: Chain, method: str) -> list[Tensor]:
     """Matrices G, each such that c·scores has Lipschitz constant at most √(cᵀGc) for every c."""
+    if any(isinstance(layer, Affine) and not layer.weight.any() for layer in chain.layers):
+        return [chain.last.bias.new_zeros(len(chain.last.bias), len(chain.last.bias))]
+    for layer in chain.layers:
+        if isinstance(layer, Affine):
+            within_range(layer.weight.square())
     layers = list(chain.layers[:-1])
     weights, activated = [chain.last.weight], False
     # Peel off the final run of dense layers and monotone activations, which ECLipsE can take.
     while layers and method != "spectral":
         layer = layers[-1]
         if isinstance(layer, Dense):
-            weights = (
-                [layer.weight, *weights] if activated else [weights[0] @ layer.weight, *weights[1:]]
-            )
+            joined = [layer.weight, weights[0]] if activated else [weights[0] @ layer.weight]
+            weights = [*joined, *weights[1:]]
+            within_range(weights[0].square())
             activated = False
         elif isinstance(layer, Activation) and layer.slopes.lowest >= 0:
             weights[0], activated = weights[0] * layer.slopes.highest, True
         elif not isinstance(layer, Reshape):
             break
         layers.pop()
-    stretch = math.prod(operator_norm(layer) for layer in layers)
-    return [gram * stretch**2 for gram in output_grams(weights, tuned=method == "tuned")]
+    stretch = chain.last.bias.new_ones(())
+    for layer in layers:
+        stretch = within_range(stretch * operator_norm(layer) ** 2)
+    found = [gram * stretch for gram in output_grams(weights, tuned=method == "tuned")]
+    return [within_range(gram) for gram in found]

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from stablib.bounds import arc, comparators
 from stablib.bounds.result import Bound, log, log_product, log_sum, not_negative, unmet
 from stablib.certificates.operators import operator_norm, spectral_norm
-from stablib.network.classifier import isolated, prepare
+from stablib.network.classifier import prepare
+from stablib.network.isolation import isolated
 from stablib.network.layers import Activation, Affine, Chain, Conv, Dense, Layer, Scale
 
 
@@ -123,7 +124,7 @@ def model_norms(model: nn.Module, x: Tensor, p: float = math.inf) -> ModelNorms:
     Raises:
         UnsupportedModel: if it is not a chain of layers with known norms.
     """
-    classifier, x = prepare(model, x)
+    classifier, x = prepare(model, x, labelled=False)
     flat = x.flatten(1)
     largest = {order: float(flat.norm(order, dim=1).max()) for order in (2, math.inf, p)}
     return ModelNorms(classifier.chain(x), flat.shape[1], largest)

@@ -17,7 +17,7 @@ from filelock import Timeout
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
 from stablib.experiments.store import Entry, Store
 from stablib.files import read_json, read_tensors, write_json, write_tensors
-from stablib.network.classifier import without_tf32
+from stablib.network.isolation import without_tf32
 from stablib.progress import say, throttled, working
 from stablib.training.data import Data, load_data
 from stablib.training.loop import RECIPE_VERSION, layer_norms, start_training

@@ -7,19 +7,26 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar, get_type_hints
 
+import numpy as np
 import yaml
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from stablib.study.grids import ComplexityGrid, DataGrid, Grid
+from stablib.study.grids import ComplexityGrid, DataGrid, Grid, LawGrid
 from stablib.study.profiles import default_grid
 from stablib.study.sweeps import planned_runs
 from stablib.training.data import DATASETS
+from stablib.training.runs import MLPRun
 
 T = TypeVar("T")
 # These hold for every data set alike, since one table measures them all.
 UNIFORM = {"datasets", "per_dataset", "epsilon", "test_steps", "target_accuracy"}
 UNIFORM |= {"points", "protocol_points", "local_points", "strong_points", "per_depth"}
 UNIFORM |= {"map_sizes", "map_taus", "map_rates", "map_steps", "map_short_recipe"}
+# Far beyond any sensible run. Past them lies an allocator's error, or a wait without end.
+LIMITS = {"workers": 512, "widths": 32_768, "depths": 1000, "width": 8, "epochs": 10**6}
+LIMITS |= {"draws": 10**7, "dimensions": 10**5, "resolution": 10**4, "map_steps": 10**7}
+LIMITS |= {"attack_steps": 10**5, "test_steps": 10**5}
+MOST_VALUES = 10**9  # weights of a network, or numbers in one draw of samples
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,11 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     for name in (*getattr(grid, "datasets", ()), *getattr(grid, "per_dataset", ())):
         if name not in images:
             raise ValueError(f"there is no image data set {name!r}; choose from {images}")
+    if isinstance(grid, LawGrid) and grid.draws * max(grid.dimensions) > MOST_VALUES:
+        raise ValueError(f"draws × dimensions may be at most {MOST_VALUES:,}; lower one of them")
     for run in planned_runs(notebook, grid):  # building the runs checks each one
+        if isinstance(run, MLPRun) and (run.depth - 1) * run.width**2 > MOST_VALUES:
+            raise ValueError(f"{run} has over {MOST_VALUES:,} weights; lower widths or depths")
         if run.n is not None and not 2 <= run.n <= DATASETS[run.dataset].size:
             size = DATASETS[run.dataset].size
             raise ValueError(f"{run.dataset} allows 2 to {size} training samples, not {run.n}")
@@ -92,6 +103,9 @@ def overridden(holder: T, values: Mapping[str, Any]) -> T:
     types = get_type_hints(type(holder), include_extras=True)
     given = [name for name in names_of(holder) if values.get(name) is not None]
     parsed = {name: _parse(name, values[name], types[name]) for name in given}
+    for name in LIMITS.keys() & parsed.keys():
+        if (largest := np.max(parsed[name])) > LIMITS[name]:
+            raise ValueError(f"parameter {name!r} may be at most {LIMITS[name]:,}, not {largest:,}")
     if isinstance(holder, Grid):  # a repeated width or seed would count the same run twice
         parsed |= {k: tuple(dict.fromkeys(v)) for k, v in parsed.items() if isinstance(v, tuple)}
     return replace(holder, **parsed)  # type: ignore[type-var]

@@ -1,69 +1,29 @@
-"""What every measurement starts with: checked inputs and a private copy of the caller's model."""
+"""What every measurement starts with: a private copy of the caller's model, and how to read it."""
 
-import copy
-import functools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stablib.network.fast_layers import tuned_for_gradients
-from stablib.network.layers import Chain, two_sided
+from stablib.network.inputs import BATCH_VALUES, JOIN, Box, batches, checked_inputs
+from stablib.network.isolation import frozen_copy
+from stablib.network.layers import Chain, Dense, relu_mlp, two_sided
+from stablib.network.outputs import (
+    Logits,
+    far_and_near,
+    scores_in,
+    starts_with_features,
+    threshold_from,
+)
 from stablib.network.tracing import HeadWatcher, UnsupportedModel, read_chain
 
-Box = tuple[float, float] | None
 Scores = Callable[[Tensor], Tensor]
-P = ParamSpec("P")
-T = TypeVar("T")
-
-BATCH_VALUES = 2**19  # input values per batch on a CPU, where small batches stay in the cache
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """A GPU convolves with 10-bit mantissas by default, and a witness may hold only in those."""
-    backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
-    with ExitStack() as restore:
-
-        def switch(holder: Any, name: str, value: Any) -> None:
-            restore.callback(setattr, holder, name, getattr(holder, name))
-            setattr(holder, name, value)
-
-        # PyTorch has two sets of switches, and reading the older raises once the two disagree.
-        # So the older are used for as long as the caller has kept them in step.
-        with suppress(RuntimeError):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                cpu = backends.mkldnn.matmul
-                switch(cpu, "fp32_precision", cpu.fp32_precision)
-                restore.callback(torch.set_float32_matmul_precision, precision)
-                torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            if cudnn.allow_tf32:
-                switch(cudnn, "allow_tf32", False)
-        for operation in (matmul, cudnn.conv, cudnn.rnn):
-            if operation.fp32_precision == "tf32":
-                switch(operation, "fp32_precision", "ieee")
-        yield
-
-
-def isolated(function: Callable[P, T]) -> Callable[P, T]:
-    """Run without gradients, autocast or TF32, whatever mode the caller is in."""
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.inference_mode(False), torch.no_grad(), without_tf32(), ExitStack() as stack:
-            for device in ("cpu", "cuda"):
-                if torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, enabled=False))
-            return function(*args, **kwargs)
-
-    return wrapper
 
 
 @dataclass(frozen=True)
@@ -75,9 +35,10 @@ class Classifier:
     has_head: bool  # ends in a softmax or sigmoid
     classes: int
     batch_noise: float  # relative change in the scores between one sample alone and in a batch
+    cut: float = 0.0  # a single score above this is class 1. It is taken before any sigmoid.
 
     def scores(self, x: Tensor) -> Tensor:
-        """Scores before any final softmax or sigmoid; (0, z) for a single output z."""
+        """Scores before any final softmax or sigmoid; (0, z - cut) for a single output z."""
         return self._run(x)[0]
 
     def scores_and_labels(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,14 +60,36 @@ class Classifier:
             scores = output = self.model(inputs)
         scores, output = scores.reshape(len(x), -1).to(x.dtype), output.reshape(len(x), -1)
         if scores.shape[1] == 1:
-            return F.pad(scores, (1, 0)), F.pad(output, (1, 0), value=0.5 * self.has_head)
+            threshold = 1 / (1 + math.exp(-self.cut)) if self.has_head else self.cut
+            return F.pad(scores - self.cut, (1, 0)), F.pad(output, (1, 0), value=threshold)
         return scores, output
 
     def chain(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Chain:
-        """The model as a chain, refused unless it reproduces the scores on the first rows of x."""
+        """The model as a chain, for a proof: refused unless every batch size reads the same."""
+        chain, probe = self._read(x, dtype, watchful=True), _probe(x).to(dtype)
+        expected = chain(probe)
+        for size in (1, 2, max(8, min(4096, BATCH_VALUES // x[0].numel()))):
+            try:
+                other = read_chain(self.model, _probe(x, size).to(self.dtype), dtype, watchful=True)
+            except UnsupportedModel:
+                if size > 1:  # a squeeze may take the batch axis of a lone sample
+                    raise
+                continue
+            if not torch.equal(other(probe), expected):
+                raise UnsupportedModel(
+                    f"the model computes another function on a batch of {size} than on one of 3"
+                )
+        return chain
+
+    def sided(self, chain: Chain) -> Chain:
+        """The chain whose outputs are `scores`."""
+        last = Dense(chain.last.weight, chain.last.bias - self.cut)
+        return two_sided(replace(chain, layers=(*chain.layers[:-1], last)) if self.cut else chain)
+
+    def _read(self, x: Tensor, dtype: torch.dtype, watchful: bool = False) -> Chain:
         probe = _probe(x)
-        chain = read_chain(self.model, probe.to(self.dtype), dtype)
-        expected, scores = self.scores(probe), two_sided(chain)(probe.to(dtype))
+        chain = read_chain(self.model, probe.to(self.dtype), dtype, watchful)
+        expected, scores = self.scores(probe), self.sided(chain)(probe.to(dtype))
         tolerance = max(1e-3, 16 * torch.finfo(self.dtype).eps, 16 * self.batch_noise)
         if scores.shape != expected.shape or not (
             (scores - expected).abs().max() <= tolerance * (1 + expected.abs().max())
@@ -117,107 +100,88 @@ class Classifier:
     def fast_scores(self, x: Tensor) -> Scores:
         """The quickest differentiable form of `scores` for inputs like x."""
         try:
-            return tuned_for_gradients(two_sided(self.chain(x, x.dtype)))
+            return tuned_for_gradients(self.sided(self._read(x, x.dtype)))
         except UnsupportedModel:
             return self.scores
 
 
-def prepare(model: nn.Module, x: Any, box: Box = None) -> tuple[Classifier, Tensor]:
-    """Check x, and return it on the model's device with a private copy of the model."""
+def prepare(
+    model: nn.Module, x: Any, box: Box = None, threshold: float | None = None, labelled: bool = True
+) -> tuple[Classifier, Tensor]:
+    """Check x, and return it on the model's device with a private copy of the model.
+
+    Without `labelled`, only the scores will be used, so a single output needs no threshold.
+    """
     model = frozen_copy(model)
     x = checked_inputs(x, box)
     like = next((t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), x)
     x = x.to(like.device, torch.promote_types(like.dtype, torch.float32))
-    probe = _probe(x)
+    probe = _probe(x).to(like.dtype)
     with HeadWatcher() as watcher:
         try:
-            output = model(probe.to(like.dtype, copy=True))
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            whole = model(probe.clone())
+        except (RuntimeError, ValueError, IndexError, AssertionError, TypeError) as error:
+            shape = "Give x the shape that the model expects, with samples along the first axis."
             raise ValueError(
                 f"the model fails on a batch of samples of shape {tuple(x.shape[1:])}: {error}. "
-                "Give x the shape that the model expects, with samples along the first axis."
+                + (JOIN if isinstance(error, TypeError) else shape)
             ) from error
+    output = scores_in(whole)
     if not isinstance(output, Tensor) or output.ndim > 2 or output.shape[:1] != probe.shape[:1]:
         got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(
             f"the model must return scores of shape (N, classes) or (N,), but for N = {len(probe)} "
             f"it returns {got}. Wrap it in a module that returns the scores."
         )
-    fields = model, like.dtype, output is watcher.output, max(2, output[0].numel())
-    return Classifier(*fields, _batch_noise(Classifier(*fields, 0.0), probe)), x
-
-
-def frozen_copy(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    # deepcopy refuses tensors with a history, such as the weight that weight_norm leaves behind
-    memo = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    model = copy.deepcopy(model, memo)
-    with suppress(NotImplementedError):  # an exported graph has its mode built in
-        model.eval()
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):  # cuDNN has a backward pass in training mode only
-            module.train().dropout = 0.0
-            module.flatten_parameters()
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(False)
-        if not parameter.sum().isfinite() and not parameter.isfinite().all():
-            raise ValueError(f"the weight {name} holds NaN or infinity; did training diverge?")
-    return model
-
-
-def checked_inputs(x: Any, box: Box) -> Tensor:
-    x = x.detach() if isinstance(x, Tensor) else torch.tensor(x, device="cpu")
-    if x.ndim < 2 or x.numel() == 0:
-        raise ValueError(
-            f"x has shape {tuple(x.shape)}, so it is empty or has no rows of features. "
-            "Pass at least one sample, with samples along the first axis."
-        )
-    if not x.is_floating_point():
-        raise ValueError(f"x holds {x.dtype}. Convert it to floats, scaled as in training.")
-    low, high = (float(value) for value in x.aminmax())
-    if not (math.isfinite(low) and math.isfinite(high)):
-        row = int((~x.flatten(1).isfinite().all(1)).nonzero()[0])
-        raise ValueError(f"row {row} of x holds NaN or infinity. Drop or repair that row.")
-    if box is not None:
-        if len(box) != 2 or not box[0] < box[1]:
-            raise ValueError(f"box must be (low, high) with low < high, or None, not {box}")
-        if x.min() < box[0] or x.max() > box[1]:  # compared in x's own precision
+    if output is not whole:
+        if starts_with_features(model, probe):
             raise ValueError(
-                f"x ranges over [{low:g}, {high:g}], outside the box [{box[0]:g}, {box[1]:g}]. "
-                "Rescale x, or pass the box that it lives in (box=None for no limits)."
+                "the model returns a tuple, and a later member is made from the first, so either "
+                "may hold the scores. Wrap it in a module that returns the scores."
             )
-    return x.clone() if x.is_inference() else x
+        model = Logits(model)
+    classifier = Classifier(model, like.dtype, watcher.ends(output), max(2, output[0].numel()), 0)
+    classifier = replace(classifier, batch_noise=_batch_noise(classifier, _probe(x)))
+    if output[0].numel() == 1 and labelled:
+        return replace(classifier, cut=_cut(classifier, x, threshold)), x
+    if threshold:
+        raise ValueError(f"threshold is for one output, and the model has {classifier.classes}")
+    return classifier, x
 
 
-def checked_labels(y: Any, x: Tensor, classes: int) -> Tensor:
-    y = y.detach() if isinstance(y, Tensor) else torch.tensor(y, device=x.device)
-    if y.shape not in ((len(x),), (len(x), 1)):
-        raise ValueError(f"y has shape {tuple(y.shape)}; pass one class index per row: ({len(x)},)")
-    labels = y.to(x.device, torch.long, copy=True).flatten()
-    if classes == 2 and labels.min() == -1 and labels.abs().eq(1).all():
-        return labels.clamp(min=0)
-    if labels.ne(y.flatten().to(x.device)).any() or labels.min() < 0 or labels.max() >= classes:
-        raise ValueError(
-            f"y ranges over [{float(y.min()):g}, {float(y.max()):g}], but the model has {classes} "
-            f"classes. Use whole numbers from 0 to {classes - 1}."
-        )
-    return labels
+def _cut(classifier: Classifier, x: Tensor, threshold: float | None) -> float:
+    if threshold is not None:
+        low, high = (0, 1) if classifier.has_head else (-math.inf, math.inf)
+        if not low < threshold < high:
+            raise ValueError(f"threshold must lie between {low} and {high}, not at {threshold}")
+        return math.log(threshold / (1 - threshold)) if classifier.has_head else threshold
+    if classifier.has_head:
+        return 0.0
+    outputs = classifier.scores_and_labels(x[:256])[0][:, 1]
+    if outputs.min() < -1e-6 and outputs.max() > 0:
+        return 0.0
+    with suppress(RuntimeError, ValueError, AssertionError):  # a model may refuse far inputs
+        tried = torch.cat([far_and_near(x), _across_the_middle(classifier, _probe(x, 8))])
+        outputs = torch.cat([outputs, classifier.scores_and_labels(tried)[0][:, 1]])
+    with suppress(UnsupportedModel):  # a ReLU MLP that leaves [0, 1] gives scores of any size
+        if relu_mlp(classifier._read(x, x.dtype)) and ((outputs - 0.5).abs() > 0.501).any():
+            return 0.0
+    return threshold_from(outputs)
 
 
-def batches(x: Tensor, values: int = BATCH_VALUES, per_row: int = 0) -> Iterator[slice]:
-    """Nearly equal slices of the rows of x, each of bounded size.
-
-    `per_row` is the number of values that a row takes up, where that is not its own size.
-    """
-    most = min(4096, max(1, values * (8 if x.is_cuda else 1) // (per_row or x[0].numel())))
-    size = math.ceil(len(x) / math.ceil(len(x) / most))
-    return (slice(start, start + size) for start in range(0, len(x), size))
+@torch.enable_grad()
+def _across_the_middle(classifier: Classifier, x: Tensor) -> Tensor:
+    """Newton's steps towards outputs of -1 and 2, which a probability never reaches."""
+    aims, path = x.new_tensor([-1, 2]).repeat(len(x) // 2), [x]
+    for _ in range(6):
+        z = path[-1].detach().requires_grad_()
+        outputs = classifier.scores(z)[:, 1]
+        if not outputs.requires_grad:
+            break
+        slope = torch.autograd.grad(outputs.sum(), z, materialize_grads=True)[0].flatten(1)
+        step = ((aims - outputs) / slope.square().sum(1))[:, None] * slope
+        path.append((z + step.nan_to_num(0, 0, 0).view(z.shape)).detach())
+    return torch.cat(path)
 
 
 def margins(scores: Tensor, labels: Tensor) -> Tensor:
@@ -229,9 +193,9 @@ def rival_scores(scores: Tensor, labels: Tensor) -> Tensor:
     return scores.scatter(1, labels[:, None], -math.inf)
 
 
-def _probe(x: Tensor) -> Tensor:
+def _probe(x: Tensor, size: int = 3) -> Tensor:
     """Three rows, so that the batch axis cannot be mistaken for one that was squeezed away."""
-    return x[torch.arange(3, device=x.device) % len(x)]
+    return x[torch.arange(size, device=x.device) % len(x)]
 
 
 def _batch_noise(classifier: Classifier, probe: Tensor) -> float:

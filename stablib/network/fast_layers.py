@@ -1,5 +1,6 @@
 """A chain rearranged so that its input gradients cost less. The function stays the same."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,6 +32,22 @@ def tuned_for_gradients(chain: Chain) -> Chain:
         else:
             layers.append(layer)
     return replace(chain, layers=tuple(layers))
+
+
+def product_with(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """x ↦ x Wᵀ, without gradients. On AMD's CPUs oneDNN does it in half the time of MKL."""
+    if not (
+        weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    ):
+        return lambda x: F.linear(x, weight)
+    packed = weight.contiguous().to_mkldnn()
+
+    def product(x: Tensor) -> Tensor:
+        if x.numel() * len(weight) < 2**22:  # too small to repay the conversions
+            return F.linear(x, weight)
+        return F.linear(x.to_mkldnn(), packed).to_dense()
+
+    return product
 
 
 def _fastest_form(conv: Conv) -> Conv:

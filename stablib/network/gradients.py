@@ -1,16 +1,23 @@
-"""Score gaps and their input gradients, on flat rows: by autograd, or by hand for a ReLU MLP."""
+"""Score gaps and their input gradients, on flat rows: by autograd, or by hand for a ReLU MLP.
+
+A `softness` holds a number for each row, and asks for the blurred slopes of `surrogates`.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from stablib.network.classifier import Classifier, Scores, batches
+from stablib.network.classifier import Classifier, Scores, rival_scores
+from stablib.network.fast_layers import product_with
+from stablib.network.inputs import batches
 from stablib.network.layers import Chain, Dense, relu_mlp
+from stablib.network.surrogates import Surrogates, blur
 
 
 @dataclass(frozen=True)
@@ -19,27 +26,63 @@ class AutogradGradients:
 
     function: Scores
     shape: torch.Size
+    steps: tuple[str, ...] = ()  # the operations that mask the true gradient, and get surrogates
+    masked: bool = False  # even so, the gradient does not tell how the scores change
 
-    def scores(self, x: Tensor) -> Tensor:
-        return torch.cat([self.function(x[i].view(-1, *self.shape)) for i in batches(x)])
+    def scores(self, x: Tensor, softness: Tensor | None = None) -> Tensor:
+        if not x.requires_grad:
+            return torch.cat([self.function(x[i].view(-1, *self.shape)) for i in batches(x)])
+        if softness is None and not self.steps:
+            return self.function(x.view(-1, *self.shape))
+        with Surrogates(softness, bool(self.steps)):
+            return self.function(x.view(-1, *self.shape))
 
-    def gap(self, x: Tensor, labels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def gap(
+        self, x: Tensor, labels: Tensor, targets: Tensor, softness: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Score of the label less score of the target, and its gradient."""
         gap, gradient = x.new_empty(len(x)), torch.empty_like(x)
         for i in batches(x, 2**18):
-            function = functools.partial(score_gap, self.scores, labels[i], targets[i])
-            gap[i], gradient[i] = input_gradient(function, x[i])
-        return gap, gradient.nan_to_num_(0, 0, 0)
+            gap[i], (gradient[i],) = self._gaps(x, labels, targets[:, None], softness, i)
+        return gap, gradient
 
-    def linear_distances(self, x: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
-        """For each column of classes, the distance to its boundary if the model were linear."""
-        pairs = (self.gap(x, labels, targets) for targets in classes.T)
-        return torch.stack([_quotient(gap, gradient.norm(dim=1)) for gap, gradient in pairs], 1)
+    def linear_distances(
+        self, x: Tensor, labels: Tensor, classes: Tensor, softness: Tensor | None = None, q: int = 2
+    ) -> Tensor:
+        """For each column of classes, the distance to its boundary if the model were linear.
+
+        q is the dual exponent: 2 for distances in l2, and 1 for those in l-infinity.
+        """
+        lengths = x.new_empty(classes.shape)
+        for i in batches(x, 2**18):
+            gradients = self._gaps(x, labels, classes, softness, i)[1]
+            lengths[i] = torch.stack([gradient.norm(q, dim=1) for gradient in gradients], 1)
+        scores = self.scores(x)
+        return _quotient(scores.gather(1, labels[:, None]) - scores.gather(1, classes), lengths)
+
+    @torch.enable_grad()
+    def _gaps(
+        self, x: Tensor, labels: Tensor, classes: Tensor, softness: Tensor | None, i: slice
+    ) -> tuple[Tensor, list[Tensor]]:
+        """For rows i, the first class's gap and every class's gradient, from one forward pass."""
+        z = x[i].detach().requires_grad_()
+        scores = self.scores(z, None if softness is None else softness[i])
+        gaps = [score_gap(lambda _: scores, labels[i], targets, z) for targets in classes[i].T]
+        if not scores.requires_grad:
+            return gaps[0], [torch.zeros_like(z)] * len(gaps)
+        gradients = (
+            torch.autograd.grad(gap.sum(), z, retain_graph=True, materialize_grads=True)[0]
+            for gap in gaps
+        )
+        return gaps[0].detach(), [gradient.nan_to_num(0, 0, 0) for gradient in gradients]
 
 
 @dataclass(frozen=True)
 class MLPGradients:
-    """The same three methods with no graph to record, and one forward pass for all classes."""
+    """The same three methods with no graph to record."""
+
+    steps: ClassVar[tuple[str, ...]] = ()
+    masked: ClassVar[bool] = False
 
     hidden: list[Dense]
     last: Dense
@@ -49,40 +92,52 @@ class MLPGradients:
         return len(self.hidden) <= 4
 
     def scores(self, x: Tensor) -> Tensor:
-        return self._forward(x)[0]
+        return self._forward(x, None)[0]
 
-    def gap(self, x: Tensor, labels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        scores, activations = self._forward(x)
+    def gap(
+        self, x: Tensor, labels: Tensor, targets: Tensor, softness: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        scores, slopes = self._forward(x, softness)
         gradient = self.last.weight[labels] - self.last.weight[targets]
-        for layer, active in zip(self.hidden[::-1], activations[::-1], strict=True):
-            gradient = gradient.mul_(active.sign_()) @ layer.weight
+        for (_, backward), slope in zip(self._products[::-1], slopes[::-1], strict=True):
+            gradient = backward(gradient.mul_(slope))
         return score_gap(lambda _: scores, labels, targets, x), gradient
 
-    def linear_distances(self, x: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
-        scores, activations = self._forward(x)
+    def linear_distances(
+        self, x: Tensor, labels: Tensor, classes: Tensor, softness: Tensor | None = None, q: int = 2
+    ) -> Tensor:
+        scores, slopes = self._forward(x, softness)
         rows = self.last.weight[labels, None] - self.last.weight[classes]
-        for layer, active in zip(self.hidden[::-1], activations[::-1], strict=True):
-            rows.mul_(active.sign_()[:, None])
-            if layer is self.hidden[0] and self._gram is not None:
-                lengths = (rows @ self._gram).mul_(rows).sum(2).clamp_(min=0).sqrt_()
+        for depth, slope in reversed(list(enumerate(slopes))):
+            rows.mul_(slope[:, None])
+            if depth == 0 and q == 2 and self._gram is not None:
+                lengths = self._gram(rows).mul_(rows).sum(2).clamp_(min=0).sqrt_()
                 break
-            rows = rows @ layer.weight
+            rows = self._products[depth][1](rows)
         else:
-            lengths = rows.norm(dim=2)
+            lengths = rows.norm(q, dim=2)
         return _quotient(scores.gather(1, labels[:, None]) - scores.gather(1, classes), lengths)
 
     @functools.cached_property
-    def _gram(self) -> Tensor | None:
+    def _gram(self) -> Scores | None:
         """With it, a gradient's length needs no product with the wide first layer."""
         weight = self.hidden[0].weight
-        return weight @ weight.T if len(weight) < weight.shape[1] else None
+        wide = len(weight) < weight.shape[1]
+        return product_with(self._products[0][0](weight)) if wide else None
 
-    def _forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        activations = []
-        for layer in self.hidden:
-            x = layer(x).relu_()
-            activations.append(x)
-        return self.last(x), activations
+    @functools.cached_property
+    def _products(self) -> list[tuple[Scores, Scores]]:
+        """Each hidden layer's weight, applied forwards and backwards."""
+        return [(product_with(a.weight), product_with(a.weight.T)) for a in self.hidden]
+
+    def _forward(self, x: Tensor, softness: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        slopes = []
+        for layer, (forward, _) in zip(self.hidden, self._products, strict=True):
+            x = (z := forward(x).add_(layer.bias)).relu()
+            slopes.append(
+                torch.sign(x, out=z) if softness is None else z.div_(blur(z, softness)).sigmoid_()
+            )
+        return self.last(x), slopes
 
 
 Gradients = AutogradGradients | MLPGradients
@@ -90,9 +145,62 @@ Gradients = AutogradGradients | MLPGradients
 
 def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
     scores = classifier.fast_scores(x)
-    if isinstance(scores, Chain) and (dense := relu_mlp(scores)):
-        return MLPGradients(dense[:-1], dense[-1])
-    return AutogradGradients(scores, x.shape[1:])
+    exact = AutogradGradients(scores, x.shape[1:])
+    if isinstance(scores, Chain):
+        return MLPGradients(dense[:-1], dense[-1]) if (dense := relu_mlp(scores)) else exact
+    surrogates, rows = Surrogates(None, steps=True), x[:64].flatten(1)
+    with suppress(RuntimeError), torch.enable_grad(), surrogates:
+        scores(x[:2].clone().requires_grad_())
+    unexplained = _unexplained(exact, rows)
+    stepped = replace(exact, steps=tuple(surrogates.seen))
+    if stepped.steps and unexplained > 0.15 and _unexplained(stepped, rows) < math.inf:
+        return stepped
+    if unexplained == math.inf:
+        return AutogradGradients(lambda z: scores(z.detach()), exact.shape, masked=True)
+    return replace(exact, masked=unexplained > 0.5)
+
+
+def gradient_doubts(gradients: Gradients, x: Tensor) -> list[str]:
+    """Why an attack that follows these gradients may fall short on the rows x."""
+    if gradients.steps:
+        steps = ", ".join(f"`{name}`" for name in gradients.steps)
+        return [f"the gradient is masked by {steps}, so the attack followed a smooth surrogate"]
+    if gradients.masked:
+        return ["the gradient is masked or vanishes, so the attack also searched by labels alone"]
+    x = x[:200].flatten(1)
+    scores = gradients.scores(x)
+    labels = scores.argmax(1)
+    gradient = gradients.gap(x, labels, rival_scores(scores, labels).argmax(1))[1]
+    share = float((~gradient.any(1)).float().mean())
+    return [f"the gradient vanishes on {share:.1%} of the first {len(x)} samples"] * (share > 0)
+
+
+def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> float:
+    """The share of a gap's change along a few lines that the integral of its gradient misses.
+
+    Infinite if the gradient cannot be computed.
+    """
+    x = x.repeat(4, 1)[: max(4, len(x))]
+    scores = gradients.scores(x)
+    labels, start = scores.argmax(1), x[:4]
+    targets = rival_scores(scores, labels).argmax(1)
+    # Towards a row of another class, where there is one, since the gap then changes most.
+    other = (labels[: len(start), None] != labels).int().argmax(1)
+    lone = (labels[other] == labels[: len(start)])[:, None]
+    noise = torch.empty_like(start).normal_(generator=torch.Generator(x.device).manual_seed(0))
+    line = torch.where(lone, noise * x.abs().mean().clamp(min=1e-3), x[other] - start)
+    along = torch.linspace(0, 1, points, dtype=x.dtype, device=x.device)
+    path = (start + along[:, None, None] * line).flatten(0, 1)
+    pair = (classes[: len(start)].repeat(points) for classes in (labels, targets))
+    try:
+        gaps, slopes = gradients.gap(path, *pair)
+    except RuntimeError:  # an operation without a derivative, or a detour through NumPy
+        return math.inf
+    gaps, slopes = gaps.view(points, -1), (slopes.view(points, *line.shape) * line).sum(2)
+    if not slopes.any():
+        return 1.0
+    missed = gaps[-1] - gaps[0] - torch.trapezoid(slopes, along, dim=0)
+    return float(missed.abs().nansum() / (gaps.amax(0) - gaps.amin(0)).nansum())
 
 
 def _quotient(gap: Tensor, length: Tensor) -> Tensor:

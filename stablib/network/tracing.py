@@ -7,12 +7,14 @@ known one applied to the latest value. Anything else, a branch on the data inclu
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from stablib.network.layers import (
     Activation,
@@ -66,14 +68,19 @@ SIGNATURES: dict[str, dict[str, Any]] = {
 }
 
 
-def read_chain(model: nn.Module, probe: Tensor, dtype: torch.dtype = torch.float64) -> Chain:
+def read_chain(
+    model: nn.Module, probe: Tensor, dtype: torch.dtype = torch.float64, watchful: bool = False
+) -> Chain:
     """The folded chain, in `dtype`, that a model in evaluation mode applies to the batch `probe`.
+
+    `watchful` also looks beneath Python, for TorchScript or an extension that reads the values.
 
     Raises:
         UnsupportedModel: naming the first operation that does not fit a chain.
     """
     with torch.no_grad():
-        with _Recorder(probe.clone(), dtype) as recorder:
+        recorder = _Recorder(probe.clone(), dtype)
+        with _Beneath(recorder) if watchful else nullcontext(), recorder:
             output = model(recorder.current)
         if recorder.refusal:
             raise UnsupportedModel(recorder.refusal)
@@ -103,6 +110,11 @@ class HeadWatcher(TorchFunctionMode):
 
     scores: Tensor | None = None
     output: Tensor | None = None
+    version = 0
+
+    def ends(self, output: Tensor) -> bool:
+        """Whether this is the head's own output, not since changed in place."""
+        return output is self.output and output._version == self.version
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operation_name(func)
@@ -110,7 +122,7 @@ class HeadWatcher(TorchFunctionMode):
         scores = source.clone() if name in HEADS and args else None
         result = func(*args, **(kwargs or {}))
         if scores is not None:
-            self.scores, self.output = scores, result
+            self.scores, self.output, self.version = scores, result, result._version
         elif source is self.output and (name in COPIES or _reshapes(name, source, result)):
             self.output = result
         return result
@@ -123,7 +135,7 @@ class _Recorder(TorchFunctionMode):
         self.path = {id(probe): probe}  # holding the tensors keeps their ids unique
         self.layers: list[Layer] = []
         self.head: str | None = None
-        self.refusal, self.version = "", probe._version
+        self.refusal, self.version, self.is_watching = "", probe._version, False
 
     @property
     def was_changed_unseen(self) -> bool:
@@ -131,7 +143,14 @@ class _Recorder(TorchFunctionMode):
         return self.current._version != self.version
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, operation_name(func)
+        outer, self.is_watching = self.is_watching, True
+        try:
+            return self._record(func, args, kwargs or {})
+        finally:
+            self.is_watching = outer
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = operation_name(func)
         inputs = [t for t in _tensors([args, list(kwargs.values())]) if id(t) in self.path]
         lends_type = name in ("to", "type_as") and inputs and args[0] is not inputs[0]
         if self.refusal or not inputs or name in METADATA or lends_type:
@@ -238,6 +257,24 @@ class _Recorder(TorchFunctionMode):
 
         shift = at(0.0)
         return Scale(at(1.0) - shift, shift, shape)
+
+
+class _Beneath(TorchDispatchMode):
+    """Sees the operations that bypass the recorder. A branch may hang on what they read."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, name = self.recorder, operation_name(func)
+        reads = any(id(t) in recorder.path for t in _tensors(args)) or name == "local_scalar_dense"
+        if reads and not recorder.is_watching and not recorder.refusal:
+            recorder.refusal = (
+                f"the operation `{name}` in {_running_module()} runs in TorchScript or an "
+                "extension, where its effect cannot be seen"
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def _reshapes(name: str, before: Any, after: Any) -> bool:

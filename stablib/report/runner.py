@@ -81,8 +81,10 @@ def execute(
     started = time.monotonic()
     try:
         with _own_kernel(environment):
+            # papermill reads its paths as templates
+            paths = (str(path).replace("{", "{{").replace("}", "}}") for path in (source, target))
             papermill.execute_notebook(
-                source, target, parameters, kernel_name="python3", progress_bar=False
+                *paths, parameters, kernel_name="python3", progress_bar=False
             )
     except papermill.PapermillExecutionError as error:
         raise NotebookFailed(

@@ -16,7 +16,9 @@ from stablib.certificates.lipschitz import lipschitz_bound
 from stablib.certificates.norms import model_norms
 from stablib.certificates.radius import certificates
 from stablib.experiments.jobs import Rows
-from stablib.network.classifier import batches, isolated, margins, prepare
+from stablib.network.classifier import margins, prepare
+from stablib.network.inputs import batches
+from stablib.network.isolation import isolated
 from stablib.stability import measure_stability
 from stablib.training.data import Data, Split
 from stablib.training.loop import accuracy
@@ -220,3 +222,8 @@ def percentile(values: Tensor, k: float) -> float:
 @torch.no_grad()
 def _margins(model: nn.Module, split: Split) -> Tensor:
     return torch.cat([margins(model(split.x[i]), split.y[i]) for i in batches(split.x)])
+
+
+# One table must not mix the results of attacks of two strengths.
+for _function in (stability, accuracy_curves, boundary_images, attack_comparison):
+    vars(_function)["revision"] = 2

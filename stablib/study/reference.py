@@ -28,7 +28,7 @@ def network(name: str) -> nn.Module:
 def test_images(name: str, count: int | None = None) -> Split:
     """The first test images of the network's data set, in the shape that it takes."""
     test = load_data(name.split("_")[0], _data_dir()).test.head(count)
-    return test if "cnn" in name else Split(test.x.flatten(1), test.y)
+    return Split(test.x.flatten(1), test.y) if "mlp" in name else test
 
 
 def _loader() -> Path:

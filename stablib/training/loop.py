@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stablib.attacks.within_radius import Threat, ascend
-from stablib.network.classifier import batches
 from stablib.network.fast_layers import tuned_for_gradients
+from stablib.network.inputs import batches
 from stablib.network.layers import Conv, Dense
 from stablib.network.tracing import read_chain
 from stablib.training.data import Data, Split, crop_and_flip

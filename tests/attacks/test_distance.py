@@ -102,6 +102,7 @@ def test_dead_relus_give_infinity_and_are_counted():
     result = stablib.measure_stability(model, X)
     assert result.samples["upper"].tolist() == [math.inf] * 4 and not result.samples["found"].any()
     assert result.not_found == 4 and result.upper == math.inf and "found for 4" in repr(result)
+    assert "the gradient vanishes on 100.0%" in repr(result)
     assert not result.samples.isna().any().any() and result.points.isnan().all()
 
 
@@ -165,3 +166,53 @@ def test_no_farther_than_ddn(reference, name, count, ddn):
     result = boundary_distance(model, x, box=(0, 1))
     assert_witnessed(model, x, result)
     assert result.distance.mean() <= ddn
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, opaque])
+@pytest.mark.parametrize("classes", [2, 7])
+def test_linf_is_exact_on_linear_models(classes, wrap):
+    model, x = nn.Linear(20, classes).requires_grad_(False), torch.randn(30, 20)
+    scores, own = model(x), model(x).argmax(1)
+    slopes = (model.weight[own, None] - model.weight).abs().sum(2)
+    exact = ((scores.amax(1, keepdim=True) - scores) / slopes).nan_to_num(math.inf).amin(1)
+    result = stablib.measure_stability(wrap(model), x, norm="linf")
+    assert result.samples["upper"].tolist() == approx(exact.tolist(), rel=1e-3, abs=1e-5)
+    assert torch.equal((result.points - x).abs().amax(1), result.search.distance)
+    assert (stablib.certified_radius(model, x, norm="linf") <= exact * (1 + 1e-5)).all()
+
+
+def test_linf_against_the_exact_robust_error(reference):
+    model, test = reference.network("mnist_mlp_certified"), reference.test_images("mnist_mlp")
+    near = boundary_distance(model, test.x, box=(0, 1), norm="linf").distance <= 0.1
+    assert 1400 <= (near | (model(test.x).argmax(1) != test.y)).sum() <= 1445
+
+
+def test_a_nearer_boundary_behind_an_inactive_neuron():
+    """The active neuron leads to a boundary 3 away, and the inactive one to one 0.55 away."""
+    model = nn.Sequential(
+        linear([[1, 0], [0, 1]], [1, -0.4]), nn.ReLU(), linear([[0, 0], [1, 20]], [4, 0])
+    )
+    found = boundary_distance(model, torch.zeros(1, 2), effort="default")
+    assert found.distance.item() == approx(11 / 401**0.5, rel=0.01) and found.nearer < 0.01
+
+
+# The best mean of both efforts of the first release and of DDN, on the same images.
+@pytest.mark.parametrize(
+    ("name", "count", "best"),
+    [
+        ("mnist_mlp_sparse", 100, 0.601),
+        ("mnist_cnn_pgd", 50, 1.400),
+        ("mnist_cnn_plain", 50, 0.943),
+    ],
+)
+def test_networks_with_many_dead_neurons(reference, name, count, best):
+    model, x = reference.network(name), reference.test_images(name, count).x
+    assert boundary_distance(model, x, box=(0, 1)).distance.mean() <= best / 0.97
+
+
+def test_a_poor_search_is_doubted_and_a_good_one_is_not(reference):
+    model, x = reference.network("mnist_mlp_sparse"), reference.test_images("mnist_mlp", 500).x
+    poor, good = (boundary_distance(model, x, box=(0, 1), effort=e) for e in ("low", "default"))
+    assert poor.distance.mean() > 1.1 * good.distance.mean()
+    assert f"{poor.nearer:.1%} nearer on 4" in repr(poor) and "not converged" in repr(poor)
+    assert good.checked == 4 and not good.doubts

@@ -7,7 +7,7 @@ from pytest import approx
 
 from stablib.audit.case import open_case
 from stablib.audit.findings import examine
-from stablib.audit.options import Options
+from stablib.audit.options import Options, read_options
 from stablib.cli import main
 
 NAMES = ["=1+1", "<script>$\\x$"]
@@ -76,3 +76,25 @@ def test_what_cannot_be_computed_is_explained(files):
     assert all(
         cause in " ".join(findings.missing) for cause in ("LayerNorm", "no labels", "--train-data")
     )
+
+
+def test_masked_gradients_are_doubted_and_a_table_gets_no_pixel_radius(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return {'logits': 100 * (x.round().sum(1) - 60.5).sigmoid()}\n"
+    )
+    x = 30 + 5 * np.random.default_rng(0).normal(size=(20, 2)).astype("float32")
+    np.savez(tmp_path / "data.npz", x=x, y=(x.round().sum(1) > 60.5).astype(int))
+    given = {"model": f"{tmp_path}/net.py:Net", "data": f"{tmp_path}/data.npz"}
+    with pytest.raises(ValueError, match="--threshold"):
+        open_case(read_options(given))
+    case = open_case(read_options(given | {"threshold": 50, "epsilon": 2}))
+    assert "robust error may be too low" in examine(case, case.subjects[0]).doubts[-1]
+    out = tmp_path / "o{x}"
+    flags = [f"--{name}={value}" for name, value in given.items()]
+    assert main(["audit", *flags, "--threshold", "50", "--out", str(out)]) == 0
+    page = (out / "index.html").read_text()
+    assert "the gradient is masked by" in page and "how much nearer high effort came" in page
+    assert "No attack was run" in page and "robust test error" not in page

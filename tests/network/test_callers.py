@@ -142,7 +142,7 @@ def test_bad_inputs_are_named(call, x, message):
         (lin(), [0, 2], "2 classes"),
         (lin(), [0], "one class index per row"),
         (lin(torch.nan), [0, 1], "weight holds NaN"),
-        (Forward(lambda s, x: (x, x)), [0, 1], "returns tuple"),
+        (Forward(lambda s, x: {"scores": x}), [0, 1], "returns dict"),
         (Forward(lambda s, x: x + torch.randn_like(x)), [0, 1], "randomness"),
     ],
 )

@@ -1,0 +1,121 @@
+"""Keeping a measurement and its caller from changing each other."""
+
+import copy
+import functools
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A GPU convolves with 10-bit mantissas by default, and a witness may hold only in those."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    with ExitStack() as restore:
+
+        def switch(holder: Any, name: str, value: Any) -> None:
+            restore.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+
+        # PyTorch has two sets of switches, and reading the older raises once the two disagree.
+        # So the older are used for as long as the caller has kept them in step.
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                cpu = backends.mkldnn.matmul
+                switch(cpu, "fp32_precision", cpu.fp32_precision)
+                restore.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                switch(cudnn, "allow_tf32", False)
+        for operation in (matmul, cudnn.conv, cudnn.rnn):
+            if operation.fp32_precision == "tf32":
+                switch(operation, "fp32_precision", "ieee")
+        yield
+
+
+def isolated(function: Callable[P, T]) -> Callable[P, T]:
+    """Run without gradients, autocast or TF32, and leave the caller's random state as it was."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch.inference_mode(False), torch.no_grad(), without_tf32(), ExitStack() as stack:
+            for device in ("cpu", "cuda"):
+                if torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, enabled=False))
+            stack.enter_context(_random_state_kept())
+            stack.enter_context(compiling("force_eager"))
+            # A closure in the private copy may still call the original's layers.
+            models = [a for a in (*args, *kwargs.values()) if isinstance(a, nn.Module)]
+            for module in (module for model in models for module in model.modules()):
+                if getattr(module, "training", False):
+                    stack.callback(setattr, module, "training", True)
+                    module.training = False
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+@contextmanager
+def compiling(stance: Literal["default", "force_eager"]) -> Iterator[None]:
+    """`torch.compiler.set_stance`, without its slow import where nothing has been compiled."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance(stance))
+        yield
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(cards), ExitStack() as restore:
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(random.setstate, random.getstate())
+        yield
+
+
+class _WithoutHistory(TorchFunctionMode):
+    """deepcopy refuses tensors with a history, such as activations that a model has kept."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"the model must be a torch.nn.Module, not {type(model).__name__}. Only "
+            "boundary_distance and measure_stability take other functions."
+        )
+    with _WithoutHistory():
+        model = copy.deepcopy(model)
+    with suppress(NotImplementedError):  # an exported graph has its mode built in
+        model.eval()
+    for name, module in model.named_modules():
+        if isinstance(module, _BatchNorm) and module.running_mean is None:
+            raise ValueError(
+                f"the {type(module).__name__} {name!r} has track_running_stats=False, so a "
+                "sample's label depends on the rest of its batch. Give it running statistics."
+            )
+        if isinstance(module, nn.RNNBase):  # cuDNN has a backward pass in training mode only
+            module.train().dropout = 0.0
+            module.flatten_parameters()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(False)
+        if not parameter.sum().isfinite() and not parameter.isfinite().all():
+            raise ValueError(f"the weight {name} holds NaN or infinity; did training diverge?")
+    return model

@@ -19,6 +19,7 @@ from stablib.network.oracle import Oracle, consult
 from stablib.progress import counted
 
 DOUBTFUL = 0.03  # a thorough search that comes this much nearer casts doubt on the rest
+FEW_FEATURES = 512  # up to here, labels often lead nearer to a step than its surrogate does
 Searcher = Callable[[Tensor, str], Tensor]  # from row numbers and an effort, to flat points
 
 
@@ -155,7 +156,8 @@ class _Task:
             return model.labels(points.view(-1, *shape))
 
         others = torch.cat([self.starts[:256], self.x[:512]])
-        blind = self.by_labels(labelled, None, []) if gradients.masked else None
+        misleading = gradients.masked or (gradients.steps and self.x.shape[1] <= FEW_FEATURES)
+        blind = self.by_labels(labelled, None, []) if misleading else None
 
         def search(rows: Tensor, effort: str) -> Tensor:
             bends = effort == "default" and not gradients.is_shallow_mlp

@@ -65,6 +65,13 @@ def test_a_vote_of_steps_has_its_closed_form(step, scale):
     assert (found >= exact * (1 - 1e-5)).all() and (found / exact).median() < 1.1
 
 
+def test_a_step_network_with_few_features_is_searched_as_well_as_its_labels_allow():
+    model = nn.Sequential(nn.Linear(8, 100), Forward(lambda s, z: z.sign()), nn.Linear(100, 3))
+    x = torch.randn(30, 8)
+    by_labels = boundary_distance(lambda rows: model(torch.tensor(rows)), x).distance
+    assert boundary_distance(model, x).distance.mean() <= 1.02 * by_labels.mean()
+
+
 def test_a_comparison_that_masks_nothing_raises_no_doubt():
     model = nn.Sequential(nn.Linear(5, 20), nn.ReLU(), nn.Linear(20, 3, bias=False))
     by_hand = nn.Sequential(model[0], Forward(lambda s, z: z * (z > 0)), model[2])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,7 +50,8 @@ class BoundaryDistance:
 
     def __repr__(self) -> str:
         found, mean = int(self.found.sum()), float(self.distance[self.found].mean())
-        return f"Mean distance ≤ {mean:.4g} on {found} of {len(self.found)} samples{self.remarks}"
+        bound = f"Mean distance ≤ {mean:.4g}" if found else "A boundary point was found"
+        return f"{bound} on {found} of {len(self.found)} samples{self.remarks}"
 
 
 @isolated
@@ -160,8 +161,10 @@ class _Task:
         blind = self.by_labels(labelled, None, []) if misleading else None
 
         def search(rows: Tensor, effort: str) -> Tensor:
-            bends = effort == "default" and not gradients.is_shallow_mlp
-            plan = GENERAL_DEFAULT if bends else EFFORTS[effort]
+            plan = EFFORTS[effort]
+            if effort == "default" and not gradients.is_shallow_mlp:
+                # Through many layers the blur adds up and can mislead, so add a sharper start.
+                plan = replace(GENERAL_DEFAULT, restarts=int(gradients.is_deep))
             each = Search(model, gradients, self.box, plan, self.generator, shape, self.norm)
             x = self.x[rows]
             parts = batches(x, 2**20 // (1 + plan.restarts // 3))

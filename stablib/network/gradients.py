@@ -16,8 +16,10 @@ from torch import Tensor
 from stablib.network.classifier import Classifier, Scores, rival_scores
 from stablib.network.fast_layers import product_with
 from stablib.network.inputs import batches
-from stablib.network.layers import Chain, Dense, relu_mlp
+from stablib.network.layers import RELU, Activation, Chain, Dense, relu_mlp
 from stablib.network.surrogates import Surrogates, blur
+
+SHALLOW = 4  # layers of activations
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class AutogradGradients:
     shape: torch.Size
     steps: tuple[str, ...] = ()  # the operations that mask the true gradient, and get surrogates
     masked: bool = False  # even so, the gradient does not tell how the scores change
+
+    @property
+    def is_deep(self) -> bool:
+        layers = self.function.layers if isinstance(self.function, Chain) else ()
+        return sum(isinstance(layer, Activation) for layer in layers) > SHALLOW
 
     def scores(self, x: Tensor, softness: Tensor | None = None) -> Tensor:
         if not x.requires_grad:
@@ -89,7 +96,11 @@ class MLPGradients:
 
     @property
     def is_shallow_mlp(self) -> bool:
-        return len(self.hidden) <= 4
+        return not self.is_deep
+
+    @property
+    def is_deep(self) -> bool:
+        return len(self.hidden) > SHALLOW
 
     def scores(self, x: Tensor) -> Tensor:
         return self._forward(x, None)[0]
@@ -146,8 +157,12 @@ Gradients = AutogradGradients | MLPGradients
 def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
     scores = classifier.fast_scores(x)
     exact = AutogradGradients(scores, x.shape[1:])
-    if isinstance(scores, Chain):
-        return MLPGradients(dense[:-1], dense[-1]) if (dense := relu_mlp(scores)) else exact
+    if isinstance(scores, Chain) and (dense := relu_mlp(scores)):
+        return MLPGradients(dense[:-1], dense[-1])
+    if isinstance(scores, Chain) and all(
+        layer == RELU for layer in scores.layers if isinstance(layer, Activation)
+    ):
+        return exact  # a steep sigmoid masks as a step does, but a ReLU cannot
     surrogates, rows = Surrogates(None, steps=True), x[:64].flatten(1)
     with suppress(RuntimeError), torch.enable_grad(), surrogates:
         scores(x[:2].clone().requires_grad_())
@@ -157,7 +172,7 @@ def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
         return stepped
     if unexplained == math.inf:
         return AutogradGradients(lambda z: scores(z.detach()), exact.shape, masked=True)
-    return replace(exact, masked=unexplained > 0.5)
+    return replace(exact, masked=unexplained > 0.3)  # ordinary networks leave about 0.02
 
 
 def gradient_doubts(gradients: Gradients, x: Tensor) -> list[str]:

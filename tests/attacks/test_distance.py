@@ -6,6 +6,7 @@ from helpers import Forward, exact_distance, lin, linear, relu_net, with_statist
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
+from sklearn.datasets import load_digits
 from torch import nn
 
 import stablib
@@ -208,6 +209,22 @@ def test_a_nearer_boundary_behind_an_inactive_neuron():
 def test_networks_with_many_dead_neurons(reference, name, count, best):
     model, x = reference.network(name), reference.test_images(name, count).x
     assert boundary_distance(model, x, box=(0, 1)).distance.mean() <= best / 0.97
+
+
+def test_the_blur_does_not_mislead_a_deep_narrow_network():
+    pixels, digits = load_digits(return_X_y=True)
+    x, y = torch.tensor(pixels).float() / 16, torch.tensor(digits)
+    model = models.mlp(64, 64, 10, 10, batch_norm=False)
+    adam = torch.optim.Adam(model.parameters(), 5e-3)
+    for rows in torch.randint(1500, (200, 100)):
+        adam.zero_grad()
+        nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        adam.step()
+    default, high = (
+        boundary_distance(model, x[-100:], box=(0, 1), effort=e).distance
+        for e in ("default", "high")
+    )
+    assert (torch.minimum(high, default) / default).mean() > 0.97
 
 
 def test_a_poor_search_is_doubted_and_a_good_one_is_not(reference):

@@ -53,15 +53,18 @@ def test_rounding_hides_no_error(rounding, pixels):
     assert (layer(rounding(result.points)).argmax(1) != y).all() and "masked by" in repr(result)
 
 
+def cheapest_votes(x):
+    """Five features vote by their signs. The cheapest way is to bring the weakest votes to 0."""
+    winning = (x * (2 * ((x > 0).sum(1, keepdim=True) > 2) - 1)).clamp(min=0)
+    return winning.sort().values[:, :3].norm(dim=1)
+
+
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def test_a_vote_of_steps_has_its_closed_form(step, scale):
-    """Five features vote by their signs. The cheapest way is to bring the weakest votes to 0."""
     model = behind(lambda x: step(scale * x), linear([[1] * 5, [0] * 5], [-2.5, 0]))
     x = torch.randn(20, 5)
-    winning = (x * (2 * ((x > 0).sum(1, keepdim=True) > 2) - 1)).clamp(min=0)
-    exact = winning.sort().values[:, :3].norm(dim=1)
-    found = boundary_distance(model, x).distance
+    exact, found = cheapest_votes(x), boundary_distance(model, x).distance
     assert (found >= exact * (1 - 1e-5)).all() and (found / exact).median() < 1.1
 
 
@@ -70,6 +73,14 @@ def test_a_step_network_with_few_features_is_searched_as_well_as_its_labels_allo
     x = torch.randn(30, 8)
     by_labels = boundary_distance(lambda rows: model(torch.tensor(rows)), x).distance
     assert boundary_distance(model, x).distance.mean() <= 1.02 * by_labels.mean()
+
+
+@pytest.mark.parametrize("squash", [torch.sigmoid, lambda z: z.tanh() / 2 + 0.5])
+def test_a_saturated_activation_is_found_out_as_a_step(squash):
+    model = behind(lambda x: squash(1e4 * x), linear([[1] * 5, [0] * 5], [-2.5, 0]))
+    x = torch.randn(20, 5)
+    result = boundary_distance(model, x)
+    assert (result.distance / cheapest_votes(x)).mean() < 1.1 and "masked" in repr(result)
 
 
 def test_a_comparison_that_masks_nothing_raises_no_doubt():

@@ -15,7 +15,7 @@ from stablib.attacks.distance import boundary_distance as boundary_distance  # r
 from stablib.bounds.result import standard_error
 from stablib.certificates.radius import METHODS, certificates
 from stablib.network.classifier import Classifier, margins
-from stablib.network.classifier import prepare as prepare
+from stablib.network.classifier import prepare as prepare  # released here too
 from stablib.network.inputs import Box, checked_labels, gathered
 from stablib.network.isolation import isolated
 from stablib.network.oracle import Oracle

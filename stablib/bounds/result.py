@@ -69,7 +69,8 @@ def log_product(factors: Iterable[float]) -> float:
 
 
 def log_sum(*logs: float) -> float:
-    return float(np.logaddexp.reduce(logs))
+    with np.errstate(invalid="ignore"):  # NaN stands for a bound that is undefined
+        return float(np.logaddexp.reduce(logs))
 
 
 def unmet(conditions: dict[str, bool]) -> tuple[str, ...]:

@@ -163,7 +163,8 @@ def over_seeds(
 
     def summary(values: pd.Series) -> str:
         spread = f" ± {digits(values.std(), form)}" if values.count() > 1 else ""
-        return digits(values.mean(), form) + spread if values.count() else "undefined"
+        some = f" (only {values.count()} of {len(values)} runs)" if values.hasnans else ""
+        return digits(values.mean(), form) + spread + some if values.count() else "undefined"
 
     grouped = table.groupby(list(by), sort=False)[list(columns)].agg(summary)
     return grouped.rename(columns=columns).reset_index()

@@ -145,9 +145,7 @@ class MLPGradients:
         slopes = []
         for layer, (forward, _) in zip(self.hidden, self._products, strict=True):
             x = (z := forward(x).add_(layer.bias)).relu()
-            slopes.append(
-                torch.sign(x, out=z) if softness is None else z.div_(blur(z, softness)).sigmoid_()
-            )
+            slopes.append(torch.sign(x, out=z) if softness is None else _blurred_slope(z, softness))
         return self.last(x), slopes
 
 
@@ -216,6 +214,12 @@ def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> f
         return 1.0
     missed = gaps[-1] - gaps[0] - torch.trapezoid(slopes, along, dim=0)
     return float(missed.abs().nansum() / (gaps.amax(0) - gaps.amin(0)).nansum())
+
+
+def _blurred_slope(z: Tensor, softness: Tensor) -> Tensor:
+    slope = z.div_(blur(z, softness)).sigmoid_()
+    # A descent on smooth slopes amplifies rounding. On stairs, float64 repeats on every CPU.
+    return slope.mul_(32).round_().div_(32) if z.dtype == torch.float64 else slope
 
 
 def _quotient(gap: Tensor, length: Tensor) -> Tensor:

@@ -87,7 +87,8 @@ def has_bfloat16(device: torch.device) -> bool:
 
 @functools.cache
 def cpu_has_bfloat16() -> bool:
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # a user may hold it to less
+    return allowed and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def adam_and_muon(model: nn.Module, lr: float) -> list[torch.optim.Optimizer]:

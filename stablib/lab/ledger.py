@@ -36,7 +36,7 @@ class Ledger:
         job, rows = self.jobs[run], self.rows.get((name, run))
         final = rows is not None and all(row["status"] in SETTLED for row in rows)
         if rows is None or (not final and job.entry.record_file.exists()):
-            rows = self.rows[name, run] = stored_result(job, self.sweeps[name].source)
+            rows = self.rows[name, run] = stored_result(job, self.sweeps[name].source_of(run))
         return rows
 
 
@@ -50,7 +50,7 @@ def open_ledger(
     """
     ledger = Ledger(sweeps, {}, set(), {})
     for run, job in jobs.items():
-        sources = {name: sweep.source for name, sweep in sweeps.items() if run in sweep.runs}
+        sources = {name: each.source_of(run) for name, each in sweeps.items() if run in each.runs}
         wanted = [source for source in sources.values() if isinstance(source, Measurement)]
         # Asking for the method fixes it now, before a function can change what it closes over.
         further = tuple({digest(each.method): each for each in wanted}.values())

@@ -20,7 +20,14 @@ from stablib.training.runs import MLPRun
 T = TypeVar("T")
 # These hold for every data set alike, since one table measures them all.
 UNIFORM = {"datasets", "per_dataset", "epsilon", "test_steps", "target_accuracy"}
-UNIFORM |= {"points", "protocol_points", "local_points", "strong_points", "per_depth"}
+UNIFORM |= {
+    "points",
+    "protocol_points",
+    "local_points",
+    "strong_points",
+    "other_points",
+    "per_depth",
+}
 UNIFORM |= {"map_sizes", "map_taus", "map_rates", "map_steps", "map_short_recipe"}
 # Far beyond any sensible run. Past them lies an allocator's error, or a wait without end.
 LIMITS = {"workers": 512, "widths": 32_768, "depths": 1000, "width": 8, "epochs": 10**6}

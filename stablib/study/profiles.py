@@ -60,18 +60,21 @@ CPU_MLPS = MLPGrid(
 )
 CPU_VGGS = ComplexityGrid(
     datasets=("cifar10", "cifar100_subset"),
-    per_dataset={"cifar100_subset": {"depths": (11,)}},
-    per_depth={depth: {"sizes": (2500,), "epochs": 400} for depth in (13, 16, 19)},
+    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (500, 1000, 2000)}},
+    per_depth={depth: {"sizes": (2000,), "epochs": 250} for depth in (13, 16, 19)},
     seeds=THREE,
     width=0.25,
-    sizes=(2500, 5000, 10_000),
+    sizes=(500, 2000, 10_000),
     step_size=4 / 255,
     attack_steps=3,
     points=2000,
+    other_points=500,
     strong_points=500,
     draw_subsets=True,
     least_tau=4,
     map_sizes=(500, 2000),
+    map_taus=(0.02, 4),
+    map_steps=1600,
     map_short_recipe=True,
 )
 CPU_DECAY = _ablation(
@@ -79,8 +82,10 @@ CPU_DECAY = _ablation(
     datasets=("cifar10",),
     per_dataset={},
     depths=(11,),
-    sizes=(10_000,),
-    decays=(1e-3, 3e-3, 6e-3, 9e-3, 1e-2),
+    sizes=(2000,),
+    points=500,
+    weight_decay=3e-3,  # the least of the paper's values that reaches τ = 4 in these steps
+    decays=(3e-3, 6e-3, 9e-3, 1e-2),
 )
 
 PAPER_MLPS = MLPGrid(

@@ -3,8 +3,8 @@
 They are planned together so that a run gets all its measurements while its weights are at hand.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from stablib.experiments.jobs import Job, Measurement, Rows
@@ -20,6 +20,10 @@ class Sweep:
 
     runs: Sequence[Run]
     source: Source
+    exceptions: Mapping[Run, Source] = field(default_factory=dict)
+
+    def source_of(self, run: Run) -> Source:
+        return self.exceptions.get(run, self.source)
 
 
 def history(job: Job) -> Rows:
@@ -85,12 +89,20 @@ def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
     runs, attack = grid.runs(), _attack(grid)
     largest = [run for run in grid.largest_runs() if run.training == "adversarial"]
     strong = attack | {"steps": 40, "points": grid.strong_points}
+    fewer = attack | {"points": grid.other_points or grid.points}
+
+    def attacked(runs: Sequence[Run], function: Callable[..., Rows]) -> Sweep:
+        in_full: dict[Run, Source] = dict.fromkeys(
+            grid.headline_runs(), Measurement(function, attack)
+        )
+        return Sweep(runs, Measurement(function, fewer), in_full)
+
     return {
         "vgg_norms": Sweep(grid.headline_runs() + grid.map_runs(), norm_curves),
-        "vgg_runs": _of(runs, measurements.gaps_and_norms, **attack),
-        "vgg_map": _of(grid.map_runs(), measurements.gaps_and_norms, **attack),
+        "vgg_runs": attacked(runs, measurements.gaps_and_norms),
+        "vgg_map": attacked(grid.map_runs(), measurements.gaps_and_norms),
         "vgg_attacks": _of(largest, measurements.attack_comparison, **strong),
-        "vgg_bounds": _of(largest, measurements.complexity_bounds, **attack),
+        "vgg_bounds": attacked(largest, measurements.complexity_bounds),
     }
 
 

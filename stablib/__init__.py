@@ -6,6 +6,7 @@ from stablib import moved
 from stablib.attacks.distance import BoundaryDistance, boundary_distance
 from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
 from stablib.bounds.arc import arc_bound
+from stablib.certificates.error import certified_error, certified_margins
 from stablib.certificates.lipschitz import lipschitz_bound
 from stablib.certificates.norms import model_norms
 from stablib.certificates.radius import certified_radius
@@ -19,6 +20,8 @@ __all__ = [
     "UnsupportedModel",
     "arc_bound",
     "boundary_distance",
+    "certified_error",
+    "certified_margins",
     "certified_radius",
     "lipschitz_bound",
     "measure_stability",

@@ -12,9 +12,11 @@ from typing import Any
 # Each released module, with the modules that hold its names today.
 MOVED = {
     "attacks": "attacks.within_radius",
-    "certificates": "certificates.radius network.layers",
+    "certificates": "certificates.radius certificates.ball certificates.lipschitz "
+    "network.layers network.graph",
     "claims": "study.claims study.verdicts study.paper_b study.tables",
-    "classifier": "network.classifier network.inputs network.isolation",
+    "classifier": "network.classifier network.inputs network.isolation "
+    "network.graph network.tracing",
     "data": "training.data",
     "distance": "attacks.distance attacks.descent attacks.projection",
     "eclipse": "certificates.eclipse",
@@ -24,14 +26,14 @@ MOVED = {
     "grids": "study.grids",
     "isoperimetry": "bounds.isoperimetry",
     "lab": "lab.session study.tables",
-    "layers": "network.layers",
-    "lipschitz": "certificates.lipschitz",
+    "layers": "network.layers network.graph",
+    "lipschitz": "certificates.lipschitz certificates.operators network.graph",
     "listings": "report.listings",
-    "local": "certificates.ellipsoid",
+    "local": "certificates.ball certificates.multipliers",
     "measurements": "study.measurements",
     "models": "training.models",
     "norms": "certificates.norms",
-    "operators": "certificates.operators",
+    "operators": "certificates.operators network.tracing",
     "optim": "training.optim",
     "parameters": "lab.parameters",
     "plots": "lab.plots",
@@ -46,7 +48,7 @@ MOVED = {
     "specs": "training.runs",
     "store": "experiments.store",
     "sweep": "experiments.workers",
-    "tracing": "network.tracing",
+    "tracing": "network.tracing network.rules network.graph",
     "training": "training.loop",
 }
 

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from stablib.attacks.distance import BoundaryDistance, examined, witnesses
 from stablib.attacks.distance import boundary_distance as boundary_distance  # released here too
 from stablib.bounds.result import standard_error
-from stablib.certificates.radius import METHODS, certificates
+from stablib.certificates.proof import Proof
+from stablib.certificates.radius import METHODS, Certified, certify
+from stablib.certificates.radius import certificates as certificates  # released here too
 from stablib.network.classifier import Classifier, margins
 from stablib.network.classifier import prepare as prepare  # released here too
 from stablib.network.inputs import Box, checked_labels, gathered
@@ -33,6 +35,7 @@ class Stability:
         methods: the certificates that were tried.
         reason: why there is no certificate, and so a lower bound of 0; None if there is one.
         search: the result of `boundary_distance`, with its check and its doubts.
+        note: where a cheaper certificate stood in for the best one, and why.
     """
 
     samples: pd.DataFrame
@@ -40,6 +43,7 @@ class Stability:
     methods: tuple[str, ...] = ()
     reason: str | None = None
     search: BoundaryDistance | None = None
+    note: str | None = None
 
     @property
     def lower(self) -> float:
@@ -89,6 +93,7 @@ class Stability:
         )
         text += self.search.remarks if self.search else ""
         text += f"; no boundary point found for {self.not_found}" if self.not_found else ""
+        text += f"; {self.note}" if self.note else ""
         return text + (f"; not certified: {self.reason}" if self.reason else "")
 
 
@@ -121,15 +126,15 @@ def measure_stability(
     attack = witnesses(subject, x, box, norm, effort, max_queries=max_queries, starts=starts)
     upper = attack.distance.double()
     try:
-        radii = _certificates(subject, x, method, norm)
-        lower, reason = torch.stack(list(radii.values())).amax(0), None
+        proven = _certificates(subject, x, method, norm, box)
+        lower, reason = torch.stack(list(proven.radii.values())).amax(0), None
         if (lower > upper).any():
             raise UnsupportedModel(
                 "the model changes a label within the radius that its weights certify, as rounding "
                 "in its own precision can; measure model.double()"
             )
     except UnsupportedModel as refusal:
-        radii, lower, reason = {}, torch.zeros_like(upper), str(refusal)
+        proven, lower, reason = Certified({}), torch.zeros_like(upper), str(refusal)
     found = attack.found.cpu().numpy()
     predicted, margin = _predictions(subject, x)
     beyond = _predictions(subject, torch.where(attack.points.isnan(), x, attack.points))[0]
@@ -137,15 +142,17 @@ def measure_stability(
     columns |= {"predicted": predicted, "boundary_class": pd.Series(beyond).where(found, -1)}
     columns |= {"margin": margin}
     columns |= {} if truth is None else {"label": truth, "correct": predicted == truth}
-    return Stability(pd.DataFrame(columns), attack.points, tuple(radii), reason, attack)
+    return Stability(
+        pd.DataFrame(columns), attack.points, tuple(proven.radii), reason, attack, proven.note
+    )
 
 
 def _certificates(
-    subject: Classifier | Oracle, x: Tensor, method: str, norm: str
-) -> dict[str, Tensor]:
+    subject: Classifier | Oracle, x: Tensor, method: str, norm: str, box: Box
+) -> Certified:
     if isinstance(subject, Oracle):
         raise UnsupportedModel("the inside of a function cannot be read, as a module's can")
-    return certificates(subject, x, None if method == "auto" else [method], norm)
+    return certify(Proof.of(subject, x, box), None if method == "auto" else [method], norm)
 
 
 def _predictions(subject: Classifier | Oracle, x: Tensor) -> tuple[np.ndarray, Any]:

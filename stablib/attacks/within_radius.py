@@ -14,9 +14,9 @@ from stablib.attacks.distance import witnesses
 from stablib.attacks.projection import check_norm
 from stablib.network.classifier import Scores, prepare, rival_scores
 from stablib.network.gradients import gradient_doubts, gradients_for, input_gradient, score_gap
+from stablib.network.graph import Chain
 from stablib.network.inputs import Box, batches, checked_box, checked_labels, flat_box, gathered
 from stablib.network.isolation import compiling, isolated
-from stablib.network.layers import Chain
 from stablib.network.surrogates import through_steps
 from stablib.progress import counted
 

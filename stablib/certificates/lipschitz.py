@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from stablib.certificates.eclipse import output_grams, within_range
-from stablib.certificates.operators import operator_norm
+from stablib.certificates.operators import stretched
 from stablib.network.classifier import prepare
+from stablib.network.graph import Graph, Node
 from stablib.network.isolation import isolated
-from stablib.network.layers import Activation, Affine, Chain, Dense, Reshape
+from stablib.network.layers import Activation, Affine, Dense, Reshape
 
 METHODS = ("spectral", "eclipse", "tuned")
 
@@ -36,33 +37,31 @@ def lipschitz_bound(
     classifier, x = prepare(
         model, torch.rand(3, *shape, generator=generator, device="cpu"), labelled=False
     )
-    return chain_bound(classifier.chain(x), method)
+    return chain_bound(classifier.graph(x), method)
 
 
-def chain_bound(chain: Chain, method: str) -> float:
+def chain_bound(chain: Graph, method: str) -> float:
     bound = min(float(torch.linalg.eigvalsh(gram)[-1].sqrt()) for gram in grams(chain, method))
     # Softmax and the sigmoid only shrink differences; log-softmax can stretch them.
     return bound * (math.sqrt(len(chain.last.bias)) if chain.head == "log_softmax" else 1)
 
 
-def pair_constants(chain: Chain, method: str) -> Tensor:
+def pair_constants(chain: Graph, method: str) -> Tensor:
     """L[j, k] bounds the Lipschitz constant of score j less score k."""
     # Differences from the first row give the same pairs, without cancellation when rows are alike.
     centred = Dense(chain.last.weight - chain.last.weight.mean(0), chain.last.bias)
-    found = torch.stack(grams(Chain((*chain.layers[:-1], centred)), method))
+    found = torch.stack(grams(chain.ending_in(centred), method))
     own = found.diagonal(dim1=1, dim2=2)
     total = own[:, :, None] + own[:, None]
     return (total * (1 + 1e-12) - 2 * found).clamp_(min=0).amin(0).sqrt_()
 
 
-def grams(chain: Chain, method: str) -> list[Tensor]:
+def grams(chain: Graph, method: str) -> list[Tensor]:
     """Matrices G, each such that c·scores has Lipschitz constant at most √(cᵀGc) for every c."""
-    if any(isinstance(layer, Affine) and not layer.weight.any() for layer in chain.layers):
-        return [chain.last.bias.new_zeros(len(chain.last.bias), len(chain.last.bias))]
     for layer in chain.layers:
-        if isinstance(layer, Affine):
+        if isinstance(layer, Affine) and layer.weight.any():
             within_range(layer.weight.square())
-    layers = list(chain.layers[:-1])
+    layers, zero = list(chain.layers[:-1]), chain.last.weight @ chain.last.weight.T * 0
     weights, activated = [chain.last.weight], False
     # Peel off the final run of dense layers and monotone activations, which ECLipsE can take.
     while layers and method != "spectral":
@@ -70,6 +69,8 @@ def grams(chain: Chain, method: str) -> list[Tensor]:
         if isinstance(layer, Dense):
             joined = [layer.weight, weights[0]] if activated else [weights[0] @ layer.weight]
             weights = [*joined, *weights[1:]]
+            if not all(weight.any() for weight in (layer.weight, *weights)):
+                return [zero]
             within_range(weights[0].square())
             activated = False
         elif isinstance(layer, Activation) and layer.slopes.lowest >= 0:
@@ -77,8 +78,18 @@ def grams(chain: Chain, method: str) -> list[Tensor]:
         elif not isinstance(layer, Reshape):
             break
         layers.pop()
-    stretch = chain.last.bias.new_ones(())
-    for layer in layers:
-        stretch = within_range(stretch * operator_norm(layer) ** 2)
-    found = [gram * stretch for gram in output_grams(weights, tuned=method == "tuned")]
+    stretch = _value_bounds(chain.nodes[: len(layers)])[-1]
+    if not (stretch and all(weight.any() for weight in weights)):
+        return [zero]
+    found = [gram * stretch**2 for gram in output_grams(weights, tuned=method == "tuned")]
     return [within_range(gram) for gram in found]
+
+
+def _value_bounds(nodes: Sequence[Node]) -> list[float]:
+    """A Lipschitz constant for the input and for each layer's output. Only a constant gets 0."""
+    bounds = [1.0]
+    for layer, sources in nodes:
+        bounds.append(stretched(layer, [bounds[s] for s in sources]))
+        if bounds[-1]:
+            within_range(torch.tensor(bounds[-1], dtype=torch.float64, device="cpu") ** 2)
+    return bounds

@@ -9,8 +9,9 @@ from stablib.bounds import arc, comparators
 from stablib.bounds.result import Bound, log, log_product, log_sum, not_negative, unmet
 from stablib.certificates.operators import operator_norm, spectral_norm
 from stablib.network.classifier import prepare
+from stablib.network.graph import Chain
 from stablib.network.isolation import isolated
-from stablib.network.layers import Activation, Affine, Chain, Conv, Dense, Layer, Scale
+from stablib.network.layers import Activation, Affine, Conv, Dense, Layer, Scale, Take
 
 
 @dataclass(frozen=True)
@@ -139,4 +140,6 @@ def _offset(layer: Layer, q: float) -> float:
             return float(layer.bias.norm(q)) * math.prod(layer.out_shape[1:]) ** (1 / q)
         case Scale():
             return float(layer.bias.expand(layer.shape).flatten().norm(q))
+        case Take():
+            return float(layer.bias.flatten().norm(q))
     return 0.0

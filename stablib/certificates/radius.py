@@ -2,25 +2,40 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stablib.attacks.projection import check_norm
-from stablib.certificates.ellipsoid import cost_per_point, local_radius
+from stablib.certificates.ball import POINT_BUDGET, ball_radius, ball_work, cost_per_point
+from stablib.certificates.cube import cube_radius, cube_work
+from stablib.certificates.forecast import PER_SECOND
 from stablib.certificates.lipschitz import METHODS as GLOBAL_METHODS
-from stablib.certificates.lipschitz import pair_constants
-from stablib.network.classifier import Classifier, margins, prepare
-from stablib.network.inputs import batches
+from stablib.certificates.proof import Proof
+from stablib.network.classifier import Classifier, prepare
+from stablib.network.graph import relu_mlp
+from stablib.network.inputs import Box
 from stablib.network.isolation import isolated
-from stablib.network.layers import RELU, Dense, Reshape, relu_mlp
 from stablib.network.tracing import UnsupportedModel
-from stablib.progress import counted
+from stablib.progress import counted, say
 
 METHODS = (*GLOBAL_METHODS, "local")
-LOCAL_BUDGET = 1e10  # multiplications per point and pass: above it, "auto" on a CPU skips "local"
+AUTO_BUDGET = 600 * PER_SECOND  # for all rows together
+LOCAL_BUDGET = (
+    1e10  # a ReLU MLP within it, for one row and pass, is certified for any number of rows
+)
+GPU_BUDGETS = 20  # times a CPU's
+CUBE_TRIALS = 3  # full ones that a search in l-infinity costs, since few neurons are undecided
 ROUNDING = 1e-9  # given up from every radius, to cover float64 rounding
+
+
+@dataclass(frozen=True)
+class Certified:
+    radii: dict[str, Tensor]  # by method
+    note: str | None = None  # where a cheaper bound stood in for the best, and why
 
 
 @isolated
@@ -30,77 +45,112 @@ def certified_radius(
     *,
     method: str = "auto",
     norm: str = "l2",
+    box: Box = None,
     threshold: float | None = None,
 ) -> Tensor:
     """For each row of x, a radius within which the predicted label provably stays the same.
 
     Args:
         method: "spectral", "eclipse" or "tuned" divide each score gap by a global Lipschitz bound
-            for that pair of classes; "local" bounds a ReLU MLP around each point; "auto" takes
-            the largest radius among those that apply.
-        norm: "l2", or "linf" for the largest cube within that ball.
-        threshold: as in `boundary_distance`.
+            for that pair of classes. "local" bounds the network around each point, in up to a
+            minute a row. "auto" takes the larger of "tuned" and "local", and says so if it cuts
+            the second short to finish in about ten minutes.
+        norm, box, threshold: as in `boundary_distance`. With a box, the radii hold within it.
 
     Returns:
-        A float64 tensor on x's device. The radii hold in all of space, and so in any box.
+        A float64 tensor on x's device.
 
     Raises:
         UnsupportedModel: naming an operation for which no sound bound is known.
     """
     if method not in ("auto", *METHODS):
         raise ValueError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
-    classifier, inputs = prepare(model, x, threshold=threshold)
-    radii = certificates(classifier, inputs, None if method == "auto" else [method], norm)
+    classifier, inputs = prepare(model, x, box, threshold)
+    radii = certificates(classifier, inputs, None if method == "auto" else [method], norm, box)
     return (
         torch.stack(list(radii.values())).amax(0).to(x.device if isinstance(x, Tensor) else "cpu")
     )
 
 
 def certificates(
-    classifier: Classifier, x: Tensor, methods: Sequence[str] | None = None, norm: str = "l2"
+    classifier: Classifier,
+    x: Tensor,
+    methods: Sequence[str] | None = None,
+    norm: str = "l2",
+    box: Box = None,
 ) -> dict[str, Tensor]:
     """The radii by each method; by default, by the strongest global one and the local one."""
+    return certify(Proof.of(classifier, x, box), methods, norm).radii
+
+
+def certify(proof: Proof, methods: Sequence[str] | None, norm: str) -> Certified:
     check_norm(norm)
-    chain = classifier.sided(classifier.chain(x))
-    dense = relu_mlp(chain)
-    if methods is None:
-        affordable = dense and (x.is_cuda or cost_per_point(dense) <= LOCAL_BUDGET)
-        methods = ["tuned", "local"] if affordable else ["tuned"]
-    if "local" in methods and not dense:
-        others = (a for a in chain.layers if not isinstance(a, Dense | Reshape) and a != RELU)
-        other = next(others, RELU)  # or else it has a ReLU ahead of every dense layer
-        raise UnsupportedModel(
-            "the local certificate takes dense layers with ReLU between them, but the model has "
-            f"{getattr(other, 'name', type(other).__name__)}; use method='auto'"
-        )
-    own_scores, labels = classifier.scores_and_labels(x)
-    scores = torch.cat([chain(x[i].double()) for i in batches(x, 2**17)])
-    gaps = scores.gather(1, labels[:, None]) - scores
-
-    kept = _steady_share(classifier.dtype, scores, own_scores, labels) * (1 - ROUNDING)
-    kept /= math.sqrt(x[0].numel()) if norm == "linf" else 1
-
-    def by_constants(method: str) -> Tensor:
-        ratios = gaps / pair_constants(chain, method)[labels]
+    radii, note = {}, None
+    for method in methods or ("tuned", "local"):
         # A gap of 0 that nothing can change gives 0 / 0. The label then rests on a tie.
-        ratios = ratios.nan_to_num_(0, math.inf, 0).scatter_(1, labels[:, None], math.inf)
-        return ratios.amin(1).clamp_(min=0)
-
-    radii = {m: by_constants("eclipse" if m == "local" else m) for m in methods}
-    if "local" in methods and dense and len(dense) > 1:
-        known = radii["local"]
+        ratios = proof.gaps / proof.constants("eclipse" if method == "local" else method, norm)
+        radii[method] = ratios.nan_to_num_(0, math.inf, 0).amin(1).clamp_(min=0)
+    if "local" in radii:
+        known = radii.pop("local")
         rows = ((known > 0) & known.isfinite()).nonzero()[:, 0]
-        size = max(x[0].numel(), *(len(layer.bias) ** 2 for layer in dense[:-1]))
-        for part in counted("certifying", batches(x[rows], 2**22, size)) if len(rows) else ():
-            i = rows[part]
-            found = local_radius(dense, x[i].flatten(1).double(), labels[i], known[i])
-            known[i] = torch.fmax(known[i], found)
-    return {method: (radius * kept).nan_to_num(0, math.inf) for method, radius in radii.items()}
+        found, note = _local(proof, rows, known[rows], norm, methods is None)
+        if found is not None:
+            radii["local"] = known.index_put((rows,), found)
+    kept = (1 - proof.stray / proof.gaps.amin(1)).nan_to_num_(0).clamp_(0, 1) * (1 - ROUNDING)
+    return Certified({name: (r * kept).nan_to_num(0, math.inf) for name, r in radii.items()}, note)
 
 
-def _steady_share(dtype: torch.dtype, exact: Tensor, rounded: Tensor, labels: Tensor) -> Tensor:
-    """The share of each margin that outlasts the rounding seen in a half-precision model."""
-    if torch.finfo(dtype).bits > 16:
-        return exact.new_ones(len(exact))
-    stray = (rounded - exact).abs().max() + torch.finfo(dtype).eps * exact.abs().max()
-    return (1 - 2 * stray / margins(exact, labels).clamp(min=0)).nan_to_num_(0).clamp_(0, 1)
+def _local(
+    proof: Proof, rows: Tensor, known: Tensor, norm: str, is_auto: bool
+) -> tuple[Tensor | None, str | None]:
+    """The radii of these rows, or None if they cost too much; and what to tell the caller.
+
+    In l-infinity both bounds are tried: the cube inside the l2 ball is often the larger on a deep
+    network that was trained without attacks, and CROWN's on the others.
+    """
+    if len(rows) == 0:
+        return known, None
+    sample, speed = proof.points(rows[:4]), GPU_BUDGETS if proof.x.is_cuda else 1
+    budget = speed * min(POINT_BUDGET, AUTO_BUDGET / len(rows) if is_auto else math.inf)
+    (least, usual), crown = ball_work(sample), CUBE_TRIALS * cube_work(sample)
+    if (dense := relu_mlp(proof.graph)) and cost_per_point(dense) <= LOCAL_BUDGET:
+        budget = max(budget, 8 * cost_per_point(dense), 2 * usual)
+    crown = crown if norm == "linf" and crown <= budget else 0
+    allowed = budget - crown if is_auto else max(budget - crown, 1.2 * least)
+    note = _shortfall(len(rows), least / speed, usual / speed, allowed / speed) if is_auto else None
+    if least == math.inf and not (is_auto or crown):
+        raise UnsupportedModel("the local certificate would take over 4 GB; use method='auto'")
+    in_a_ball = 1.2 * least <= allowed < math.inf
+    if norm == "linf" and (crown or in_a_ball):
+        note = None if crown else "CROWN would take too long, so the cubes lie inside l2 balls"
+    if note:
+        say(note)
+    _announce(len(rows), (crown + in_a_ball * min(usual, allowed, 1e30)) / speed)
+    if in_a_ball:
+        ball, setting = proof.ball_around(norm), (proof.x[rows], proof.labels[rows], proof.box)
+        known = known.fmax(ball_radius(proof.lowered, *setting, known * ball, allowed) / ball)
+    if crown:
+        parts = counted("certifying by CROWN", proof.parts(torch.arange(len(rows)).to(rows)))
+        known = torch.cat([cube_radius(proof.points(rows[i]), known[i]) for i in parts])
+    return known if in_a_ball or crown else None, note
+
+
+def _shortfall(rows: int, least: float, usual: float, allowed: float) -> str | None:
+    fallback = "only the far looser global bound was used, as the local one needs"
+    remedy = "pass fewer rows, or method='local'"
+    if least == math.inf:
+        return f"{fallback} over 4 GB"
+    if 1.2 * least > allowed:
+        return f"{fallback} at least {_time(rows * least)} for {rows} rows; {remedy}"
+    if allowed < min(usual, 0.9 * POINT_BUDGET):
+        return f"the local bound was cut short to fit {rows} rows; {remedy}"
+    return None
+
+
+def _announce(rows: int, cost: float) -> None:
+    if rows * cost > 10 * PER_SECOND:
+        say(f"certifying {rows} rows, which should take about {_time(rows * cost)}")
+
+
+def _time(work: float) -> timedelta:
+    return timedelta(seconds=round(work / PER_SECOND))

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stablib.network.fast_layers import tuned_for_gradients
+from stablib.network.graph import Graph, relu_mlp, two_sided
 from stablib.network.inputs import BATCH_VALUES, JOIN, Box, batches, checked_inputs
 from stablib.network.isolation import frozen_copy
-from stablib.network.layers import Chain, Dense, relu_mlp, two_sided
+from stablib.network.layers import Dense
 from stablib.network.outputs import (
     Logits,
     far_and_near,
@@ -21,7 +22,7 @@ from stablib.network.outputs import (
     starts_with_features,
     threshold_from,
 )
-from stablib.network.tracing import HeadWatcher, UnsupportedModel, read_chain
+from stablib.network.tracing import HeadWatcher, UnsupportedModel, read_graph, unbranched
 
 Scores = Callable[[Tensor], Tensor]
 
@@ -64,13 +65,15 @@ class Classifier:
             return F.pad(scores - self.cut, (1, 0)), F.pad(output, (1, 0), value=threshold)
         return scores, output
 
-    def chain(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Chain:
-        """The model as a chain, for a proof: refused unless every batch size reads the same."""
-        chain, probe = self._read(x, dtype, watchful=True), _probe(x).to(dtype)
-        expected = chain(probe)
-        for size in (1, 2, max(8, min(4096, BATCH_VALUES // x[0].numel()))):
+    def graph(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Graph:
+        """The model as a graph, for a proof: refused unless every batch size reads the same."""
+        graph, probe = self._read(x, dtype, watchful=True), _probe(x).to(dtype)
+        expected = graph(probe)
+        # The reader holds every value of the batch, which for a deep network is many.
+        held = sum(value[0].numel() for value in graph.values(probe))
+        for size in (1, 2, max(8, min(4096, BATCH_VALUES // x[0].numel(), 2**26 // held))):
             try:
-                other = read_chain(self.model, _probe(x, size).to(self.dtype), dtype, watchful=True)
+                other = read_graph(self.model, _probe(x, size).to(self.dtype), dtype, watchful=True)
             except UnsupportedModel:
                 if size > 1:  # a squeeze may take the batch axis of a lone sample
                     raise
@@ -79,16 +82,19 @@ class Classifier:
                 raise UnsupportedModel(
                     f"the model computes another function on a batch of {size} than on one of 3"
                 )
-        return chain
+        return graph
 
-    def sided(self, chain: Chain) -> Chain:
-        """The chain whose outputs are `scores`."""
+    def chain(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Graph:
+        return unbranched(self.graph(x, dtype))
+
+    def sided(self, chain: Graph) -> Graph:
+        """The graph whose outputs are `scores`."""
         last = Dense(chain.last.weight, chain.last.bias - self.cut)
-        return two_sided(replace(chain, layers=(*chain.layers[:-1], last)) if self.cut else chain)
+        return two_sided(chain.ending_in(last) if self.cut else chain)
 
-    def _read(self, x: Tensor, dtype: torch.dtype, watchful: bool = False) -> Chain:
+    def _read(self, x: Tensor, dtype: torch.dtype, watchful: bool = False) -> Graph:
         probe = _probe(x)
-        chain = read_chain(self.model, probe.to(self.dtype), dtype, watchful)
+        chain = read_graph(self.model, probe.to(self.dtype), dtype, watchful)
         expected, scores = self.scores(probe), self.sided(chain)(probe.to(dtype))
         tolerance = max(1e-3, 16 * torch.finfo(self.dtype).eps, 16 * self.batch_noise)
         if scores.shape != expected.shape or not (
@@ -100,7 +106,7 @@ class Classifier:
     def fast_scores(self, x: Tensor) -> Scores:
         """The quickest differentiable form of `scores` for inputs like x."""
         try:
-            return tuned_for_gradients(self.sided(self._read(x, x.dtype)))
+            return tuned_for_gradients(self.sided(unbranched(self._read(x, x.dtype))))
         except UnsupportedModel:
             return self.scores
 

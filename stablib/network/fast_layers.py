@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stablib.network.layers import RELU, Chain, Conv, Layer, Pool
+from stablib.network.graph import Chain
+from stablib.network.layers import RELU, Conv, Layer, Pool
 
 # Winograd's F(4, 3) (Lavin and Gray): four outputs of a 3-tap filter from six products. The data
 # transform has lost its first and last columns, which would only meet the zero padding.
@@ -23,7 +24,7 @@ OUTPUT_TRANSFORM = [
 def tuned_for_gradients(chain: Chain) -> Chain:
     layers: list[Layer] = []
     for layer in chain.layers:
-        if isinstance(layer, Conv):
+        if isinstance(layer, Conv) and layer.weight.ndim == 4:
             layers.append(_fastest_form(layer))
         elif isinstance(layer, Pool) and layer.name == "max_pool2d" and layers[-1:] == [RELU]:
             in_float64 = chain.last.bias.dtype == torch.float64

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from stablib.network.classifier import Classifier, Scores, rival_scores
 from stablib.network.fast_layers import product_with
+from stablib.network.graph import Chain, relu_mlp
 from stablib.network.inputs import batches
-from stablib.network.layers import RELU, Activation, Chain, Dense, relu_mlp
+from stablib.network.layers import RELU, Activation, Dense
 from stablib.network.surrogates import Surrogates, blur
 
 SHALLOW = 4  # layers of activations

@@ -1,5 +1,6 @@
-"""A network as a plain chain of layers. `tracing.read_chain` makes one from a model."""
+"""The primitives that a model is read as. `graph.Graph` wires them together."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn import grad
 
 Shape = tuple[int, ...]
 
@@ -22,7 +24,7 @@ class Dense:
 
 @dataclass(frozen=True, eq=False)
 class Conv:
-    """A 2-D convolution with zero padding."""
+    """A convolution with zero padding, in one to three dimensions."""
 
     weight: Tensor
     bias: Tensor
@@ -33,8 +35,9 @@ class Conv:
     out_shape: Shape
 
     def __call__(self, x: Tensor) -> Tensor:
-        padding: Any = self.padding
-        return F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        convolve = getattr(F, f"conv{len(self.stride)}d")
+        geometry = self.stride, self.padding, self.dilation, self.groups
+        return convolve(x, self.weight, self.bias, *geometry)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +50,35 @@ class Scale:
 
     def __call__(self, x: Tensor) -> Tensor:
         return x * self.weight + self.bias
+
+
+@dataclass(frozen=True, eq=False)
+class Take:
+    """Values moved about, as in slicing, padding, permuting or joining.
+
+    `index` points into the inputs, flattened and joined. A constant has weight 0, and a copy 1.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    index: Tensor
+    sizes: Shape  # the number of values in each input
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        rows = [x.reshape(len(x), -1) for x in inputs]
+        joined = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+        taken = joined.gather(1, self.index.flatten().expand(len(joined), -1))
+        return torch.addcmul(self.bias, taken.view(-1, *self.index.shape), self.weight)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """a + weight * b, where two branches meet."""
+
+    weight: float = 1.0
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.add(a, b, alpha=self.weight)
 
 
 class Slopes(NamedTuple):
@@ -66,6 +98,13 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Slopes]]] = {
     "gelu": (lambda x, form: F.gelu(x, approximate=form), lambda form: Slopes(-0.13, 1.13)),
     "silu": (F.silu, lambda: Slopes(-0.1, 1.1)),
 }
+# Where each has a kink or an inflection, if not at 0 alone. Between them it is convex or concave.
+BENDS: dict[str, Callable[..., Sequence[float]]] = {
+    "relu6": lambda: (0, 6),
+    "hardtanh": lambda low, high: [limit for limit in (low, high) if math.isfinite(limit)],
+    "gelu": lambda form: [s * (2**0.5 if form == "none" else 1.418504008791) for s in (-1, 1)],
+    "silu": lambda: (-2.399357280515, 2.399357280515),
+}
 
 
 @dataclass(frozen=True)
@@ -80,6 +119,14 @@ class Activation:
     def slopes(self) -> Slopes:
         return ACTIVATIONS[self.name][1](*self.arguments)
 
+    @property
+    def bends(self) -> Sequence[float]:
+        return BENDS[self.name](*self.arguments) if self.name in BENDS else (0,)
+
+    @property
+    def is_piecewise_linear(self) -> bool:
+        return self.name in ("relu", "relu6", "hardtanh", "leaky_relu")
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -92,6 +139,25 @@ class Pool:
     def __call__(self, x: Tensor) -> Tensor:
         return getattr(F, self.name)(x, *self.arguments)
 
+    @property
+    def is_max(self) -> bool:
+        return self.name.startswith("max_pool")
+
+    def windows(self) -> Tensor:
+        """For max pooling, the flat places that each output compares, along a new first axis."""
+        size, stride, padding, dilation, _ = self.arguments
+        places = torch.arange(math.prod(self.in_shape), device="cpu").view(self.in_shape)
+        outputs = self(places[None].double()).shape[2:]
+        geometry = (per_axis(v, len(outputs)) for v in (size, stride or size, padding, dilation))
+        for count, length, k, s, p, d in zip(outputs, self.in_shape[1:], *geometry, strict=True):
+            steps = torch.arange(max(count, k), device="cpu")
+            at = steps[:count, None] * s - p + steps[:k] * d
+            inside = (at >= 0) & (at < length)  # padding never wins, so a real value stands in
+            at = torch.where(inside, at, at.gather(1, inside.int().argmax(1, keepdim=True)))
+            places = places.movedim(1, -1)[..., at]
+        axes = range(1, places.ndim, 2)
+        return places.permute(*(a + 1 for a in axes), 0, *axes).flatten(0, len(outputs) - 1)
+
 
 @dataclass(frozen=True)
 class Reshape:
@@ -102,93 +168,44 @@ class Reshape:
 
 
 Affine = Dense | Conv | Scale
-Layer = Affine | Activation | Pool | Reshape
+Layer = Affine | Take | Sum | Activation | Pool | Reshape
 RELU = Activation("relu")
 
 
-@dataclass(frozen=True)
-class Chain:
-    """Layers from inputs to scores. The last is always `Dense`.
-
-    `head` names a final softmax, log_softmax or sigmoid. It is left out of the layers, because it
-    changes no label and would only flatten the gradients.
-    """
-
-    layers: tuple[Layer, ...]
-    head: str | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-    @property
-    def last(self) -> Dense:
-        assert isinstance(self.layers[-1], Dense)
-        return self.layers[-1]
-
-    def to(self, dtype: torch.dtype) -> "Chain":
-        layers = [
-            replace(layer, weight=layer.weight.to(dtype), bias=layer.bias.to(dtype))
-            if isinstance(layer, Affine)
-            else layer
-            for layer in self.layers
-        ]
-        return replace(self, layers=tuple(layers))
+def per_axis(value: Any, axes: int = 2) -> Shape:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * axes if len(values) == 1 else values
 
 
-def two_sided(chain: Chain) -> Chain:
-    """Turn a single score z into the pair (0, z), so that argmax reads its sign."""
-    if len(chain.last.bias) > 1:
-        return chain
-    last = Dense(F.pad(chain.last.weight, (0, 0, 1, 0)), F.pad(chain.last.bias, (1, 0)))
-    return replace(chain, layers=(*chain.layers[:-1], last))
+def without_bias(layer: Layer) -> Layer:
+    """What a layer other than an activation or a maximum does to a difference of inputs."""
+    return replace(layer, bias=layer.bias * 0) if isinstance(layer, Affine | Take) else layer
 
 
-def relu_mlp(chain: Chain) -> list[Dense] | None:
-    """The dense layers, if the chain is (flatten,) Dense, ReLU, ..., Dense; otherwise None."""
-    dense: list[Dense] = []
-    activated = True
-    for layer in chain.layers:
-        if isinstance(layer, Dense):
-            dense.append(layer if activated else compose(dense.pop(), layer))
-            activated = False
-        elif layer == RELU and dense:
-            activated = True
-        elif not isinstance(layer, Reshape):
-            return None
-    return dense
+def on_sizes(layer: Layer, *sizes: Tensor) -> Tensor:
+    """How far such a layer's outputs can move, if each input moves by at most its size."""
+    linear: Any = without_bias(layer)
+    if isinstance(linear, Affine | Sum):
+        linear = replace(linear, weight=abs(linear.weight))  # type: ignore[arg-type]
+    return linear(*sizes).abs()  # an average's divisor may be negative
 
 
-def compose(first: Dense, second: Dense) -> Dense:
-    return Dense(second.weight @ first.weight, second(first.bias))
-
-
-def fold(layers: Sequence[Layer]) -> list[Layer]:
-    """Merge each `Scale` into a neighbouring affine layer wherever the function stays the same."""
-    folded: list[Layer] = []
-    for layer in layers:
-        folded.append(layer)
-        while len(folded) > 1 and (merged := _merge(folded[-2], folded[-1])):
-            folded[-2:] = merged
-    return folded
-
-
-def _merge(first: Layer, second: Layer) -> list[Layer] | None:
-    match first, second:
-        case Scale() as a, Scale() as b:
-            return [Scale(a.weight * b.weight, b(a.bias), b.shape)]
-        case (Dense() | Conv()) as a, Scale() as b if _per_channel(b):
-            gain, shift = b.weight.flatten(), b.bias.flatten()
-            weight = a.weight * gain.view(-1, *[1] * (a.weight.ndim - 1))
-            return [replace(a, weight=weight, bias=a.bias * gain + shift)]
-        case Scale() as a, Dense() as b:
-            return [Dense(b.weight * a.weight, b(a.bias.expand(a.shape)))]
-        case Scale() as a, Reshape() as b:  # move it on, towards a dense layer that absorbs it
-            gain, shift = (t.expand(a.shape).reshape(b.shape) for t in (a.weight, a.bias))
-            return [b, Scale(gain, shift, b.shape)]
-    return None
-
-
-def _per_channel(scale: Scale) -> bool:
-    return all(size == 1 for t in (scale.weight, scale.bias) for size in t.shape[1:])
+def transposed(layer: Layer, rows: Tensor, shapes: Sequence[Shape]) -> Sequence[Tensor]:
+    """Linear functions of such a layer's output, as functions of its inputs of these shapes."""
+    match layer:
+        case Dense():
+            return [rows @ layer.weight]
+        case Conv() if not isinstance(layer.padding, str):
+            backward = getattr(grad, f"conv{len(layer.stride)}d_input")
+            geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+            return [backward((len(rows), *shapes[0]), layer.weight, rows, *geometry)]
+        case Scale():
+            return [rows * layer.weight]
+        case Sum():
+            return [rows, rows if layer.weight == 1 else rows * layer.weight]
+        case Reshape():
+            return [rows.reshape(len(rows), *shapes[0])]
+    with torch.enable_grad():
+        inputs = [rows.new_zeros(len(rows), *shape, requires_grad=True) for shape in shapes]
+        output = layer(*inputs)
+    return torch.autograd.grad(output, inputs, rows, create_graph=rows.requires_grad)

@@ -1,100 +1,79 @@
-"""Read a model as a chain of layers, by watching the operations that it really runs.
+"""Read a model as a graph of primitives, by watching the operations that it really runs.
 
 Watching one call follows hooks, parametrisations, functional calls and exported graphs alike, which
-neither the list of children nor a symbolic trace does. Each operation on the input's path must be a
-known one applied to the latest value. Anything else, a branch on the data included, is refused.
+neither the list of children nor a symbolic trace does. Each operation between the input and the
+scores must have a rule. Anything else, a branch on the data included, is refused.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stablib.network.layers import (
-    Activation,
-    Chain,
-    Conv,
-    Dense,
-    Layer,
-    Pool,
-    Reshape,
-    Scale,
-    Shape,
-    fold,
-)
+from stablib.network.graph import Graph, Node, simplified
+from stablib.network.layers import Activation, Dense, Reshape, per_axis
+from stablib.network.rules import COPIES, PICKS, RESHAPES, Call, layers_for, tensors_in
+from stablib.network.rules import UnsupportedModel as UnsupportedModel
 
-
-class UnsupportedModel(ValueError):
-    """The model does something for which stablib knows no sound bound."""
-
-
+pair = per_axis
 HEADS = {"softmax", "log_softmax", "sigmoid"}
-RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
-PICKS = {"getitem", "select"}  # as in x[:, 0], a reshape when there is one value a sample
-COPIES = {"contiguous", "clone", "detach", "to", "float", "double", "type_as"}
-DROPOUTS = {"dropout", "dropout1d", "dropout2d", "alpha_dropout", "feature_dropout"}
-ARITHMETIC = {"add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "neg"}
-DIVISIONS = {"div", "truediv", "itruediv", "idiv", "true_divide"}
 METADATA = {
     *("size", "shape", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "sym_size"),
-    *("new_tensor", "new_zeros", "new_ones", "new_full"),
+    *("new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like"),
     *("is_cuda", "is_floating_point", "is_contiguous", "requires_grad", "assert_tensor_metadata"),
 }
-# The arguments after the input, in positional order, with their defaults.
-SIGNATURES: dict[str, dict[str, Any]] = {
-    "linear": {"weight": None, "bias": None},
-    "conv2d": {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
-    "max_pool2d": {"kernel_size": 0, "stride": (), "padding": 0, "dilation": 1, "ceil_mode": False},
-    "avg_pool2d": {
-        "kernel_size": 0,
-        "stride": (),
-        "padding": 0,
-        "ceil_mode": False,
-        "count_include_pad": True,
-        "divisor_override": None,
-    },
-    "adaptive_avg_pool2d": {"output_size": None},
-    **{name: {} for name in ("relu", "relu6", "tanh", "sigmoid", "silu")},
-    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
-    "leaky_relu": {"negative_slope": 0.01},
-    "elu": {"alpha": 1.0},
-    "gelu": {"approximate": "none"},
-}
 
 
-def read_chain(
+def read_graph(
     model: nn.Module, probe: Tensor, dtype: torch.dtype = torch.float64, watchful: bool = False
-) -> Chain:
-    """The folded chain, in `dtype`, that a model in evaluation mode applies to the batch `probe`.
+) -> Graph:
+    """The folded graph, in `dtype`, that a model in evaluation mode applies to the batch `probe`.
 
     `watchful` also looks beneath Python, for TorchScript or an extension that reads the values.
 
     Raises:
-        UnsupportedModel: naming the first operation that does not fit a chain.
+        UnsupportedModel: naming the first operation that has no rule.
     """
     with torch.no_grad():
-        recorder = _Recorder(probe.clone(), dtype)
+        recorder = _Recorder(probe := probe.clone(), dtype)
         with _Beneath(recorder) if watchful else nullcontext(), recorder:
-            output = model(recorder.current)
-        if recorder.refusal:
-            raise UnsupportedModel(recorder.refusal)
-        if output is not recorder.current or recorder.was_changed_unseen:
+            output = model(probe)
+        end = recorder.path.get(id(output))
+        if refusal := recorder.refusal or (end and end.refusal):
+            raise UnsupportedModel(refusal)
+        if not end or end.version != output._version:
             raise UnsupportedModel(f"the operations inside {type(model).__name__} cannot be seen")
-        layers, head = fold(recorder.layers), recorder.head
-        while layers and isinstance(layers[-1], Reshape):
-            layers.pop()
-        if layers and layers[-1] == Activation("sigmoid") and not head:
-            layers, head = layers[:-1], "sigmoid"
-        if not layers or not isinstance(layers[-1], Dense):
+        nodes, head = simplified(recorder.nodes, end.number), end.head
+        while nodes and isinstance(nodes[-1][0], Reshape):
+            nodes.pop()
+        if nodes and nodes[-1][0] == Activation("sigmoid") and not head:
+            nodes, head = nodes[:-1], "sigmoid"
+        if not nodes or not isinstance(nodes[-1][0], Dense):
             identity = torch.eye(output[0].numel(), dtype=dtype, device=probe.device)
-            layers += [Reshape((len(identity),)), Dense(identity, identity[0] * 0)]
-        return Chain(tuple(fold(layers)), head)
+            nodes.append((Reshape((len(identity),)), (len(nodes),)))
+            nodes.append((Dense(identity, identity[0] * 0), (len(nodes),)))
+        return Graph.of(simplified(nodes, len(nodes)), head)
+
+
+def read_chain(
+    model: nn.Module, probe: Tensor, dtype: torch.dtype = torch.float64, watchful: bool = False
+) -> Graph:
+    """`read_graph`, for what is defined on a plain sequence of layers only."""
+    return unbranched(read_graph(model, probe, dtype, watchful))
+
+
+def unbranched(graph: Graph) -> Graph:
+    if graph.sources:
+        raise UnsupportedModel(
+            "the model has branches that meet in an `add` or a `cat`, as with a skip connection, "
+            "and norm products are defined for a chain of layers"
+        )
+    return graph
 
 
 def operation_name(func: Callable[..., Any]) -> str:
@@ -128,19 +107,22 @@ class HeadWatcher(TorchFunctionMode):
         return result
 
 
+class _Value(NamedTuple):
+    """A tensor that depends on the input."""
+
+    tensor: Tensor  # holding it keeps its id unique
+    version: int  # a write through a view, TorchScript or an extension raises the tensor's own
+    number: int = 0
+    head: str | None = None
+    refusal: str = ""  # why it is not understood, which matters only if the scores depend on it
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, probe: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
-        self.current, self.dtype, self.device = probe, dtype, probe.device
-        self.path = {id(probe): probe}  # holding the tensors keeps their ids unique
-        self.layers: list[Layer] = []
-        self.head: str | None = None
-        self.refusal, self.version, self.is_watching = "", probe._version, False
-
-    @property
-    def was_changed_unseen(self) -> bool:
-        """TorchScript and extensions can write into a tensor without passing through here."""
-        return self.current._version != self.version
+        self.path = {id(probe): _Value(probe, probe._version)}
+        self.nodes: list[Node] = []
+        self.dtype, self.refusal, self.is_watching = dtype, "", False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         outer, self.is_watching = self.is_watching, True
@@ -150,113 +132,57 @@ class _Recorder(TorchFunctionMode):
             self.is_watching = outer
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name = operation_name(func)
-        inputs = [t for t in _tensors([args, list(kwargs.values())]) if id(t) in self.path]
-        lends_type = name in ("to", "type_as") and inputs and args[0] is not inputs[0]
-        if self.refusal or not inputs or name in METADATA or lends_type:
+        name, given = operation_name(func), list(tensors_in([args, kwargs]))
+        inputs = [t for t in given if id(t) in self.path]
+        values = [self.path[id(t)] for t in inputs]
+        # The shape of a value that is not understood may depend on the data.
+        inherited = next((value.refusal for value in values if value.refusal), "")
+        if name in ("to", "type_as", "view_as", "reshape_as") and not inherited:
+            inputs = [t for t in inputs[:1] if t is args[0]]  # the other lends a type or a shape
+        describes = name in METADATA and len(inputs) == 1 and inputs[0] is given[0]
+        if self.refusal or not inputs or (describes and not inherited):
             return func(*args, **kwargs)
-        before, unseen = tuple(self.current.shape), self.was_changed_unseen
+        shape, versions = tuple(inputs[0].shape), [t._version for t in given]
+        unseen = any(value.version != value.tensor._version for value in values)
         result = func(*args, **kwargs)
+        written = [t for t, version in zip(given, versions, strict=True) if t._version != version]
+        outputs = list(tensors_in(result))
         try:
-            if unseen:
+            if inherited or unseen:
                 raise UnsupportedModel("follows a change in place that cannot be seen")
-            if len(inputs) > 1 or inputs[0] is not self.current:
-                raise UnsupportedModel("branches the graph, as a skip connection does")
-            if not isinstance(result, Tensor) or result.dtype != self.current.dtype:
+            if not outputs or any(t.dtype != inputs[0].dtype for t in outputs):
                 raise UnsupportedModel("reads or converts the values on the input's path")
-            if result.shape[:1] != before[:1] or "out" in kwargs:
+            if any(t.shape[:1] != shape[:1] for t in (*inputs, *outputs)):
                 raise UnsupportedModel("does not treat each sample by itself")
-            self.layers += self._layers(func, args, kwargs, before[1:], result)
-            self.current = self.path[id(result)] = result
-            self.version = result._version
+            if "out" in kwargs or any(t is not inputs[0] for t in written):
+                raise UnsupportedModel("writes into another tensor")
+            for part, output in enumerate(outputs):
+                self._add(
+                    Call(name, func, args, kwargs, inputs, shape[1:], output, part, self.dtype)
+                )
         except UnsupportedModel as problem:  # not raised here: the model's code might catch it
-            self.refusal = f"the operation `{name}` in {_running_module()} {problem}"
+            refusal = inherited or f"the operation `{name}` in {_running_module()} {problem}"
+            self.path |= {id(t): _Value(t, t._version, refusal=refusal) for t in outputs}
+            if written or not isinstance(result, Tensor):  # it may reach the scores another way
+                self.refusal = refusal
         return result
 
-    def _layers(
-        self, func: Any, args: Any, kwargs: Any, shape: Shape, result: Tensor
-    ) -> list[Layer]:
-        name, x, out_shape = operation_name(func), self.current, tuple(result.shape[1:])
-
-        reshapes = _reshapes(name, x, result)
-
-        def given(**defaults: Any) -> list[Any]:
-            values = defaults | dict(zip(defaults, args[1:], strict=False)) | kwargs
-            return [values[key] for key in defaults]
-
-        if name in COPIES and args[0] is x:
-            return []
-        if self.head and not reshapes:
-            raise UnsupportedModel(f"follows a {self.head}, which is understood only at the end")
-        operands = args[:2] if name in ARITHMETIC else args[:1] if name in DIVISIONS else ()
-        if any(operand is x for operand in operands):
-            return [self._scale(func, args, kwargs, shape, out_shape)]
-        if not args or args[0] is not x:
-            raise UnsupportedModel("has no known Lipschitz bound")
-        if reshapes:
-            return [Reshape(out_shape)] if out_shape != shape else []
-        if name in DROPOUTS and not kwargs.get("training", given(p=0, train=True)[1]):
-            return []
-        if name in HEADS - {"sigmoid"} and len(shape) == 1 and given(dim=None)[0] in (1, -1, None):
-            self.head = name
-            return []
-        if name == "batch_norm":
-            statistics = {"running_mean": None, "running_var": None}
-            affine = {"weight": None, "bias": None}
-            tensors = statistics | affine if func is F.batch_norm else affine | statistics
-            order = {**tensors, "training": False, "momentum": 0, "eps": 1e-5}
-            return [self._batch_norm(shape, **dict(zip(order, given(**order), strict=True)))]
-        if name == "mean" and len(shape) == 3 and given(dim=None)[0] in ([2, 3], (2, 3)):
-            return [Pool("adaptive_avg_pool2d", (1,), shape), Reshape(out_shape)]
-        if name in SIGNATURES:
-            return [self._standard(name, given(**SIGNATURES[name]), shape, out_shape)]
-        raise UnsupportedModel("has no known Lipschitz bound")
-
-    def _standard(self, name: str, values: list[Any], shape: Shape, out_shape: Shape) -> Layer:
-        if name == "linear":
-            if len(shape) != 1 or values[0].ndim != 2:
-                raise UnsupportedModel("acts on inputs that are not flat")
-            return Dense(*self._weights(*values))
-        if not name.endswith("2d"):
-            return Activation(name, tuple(values))
-        if len(shape) != 3:
-            raise UnsupportedModel("needs inputs of shape (N, C, H, W)")
-        if name != "conv2d":
-            return Pool(name, tuple(values), shape)
-        weight, bias, stride, padding, dilation, groups = values
-        padding = padding if isinstance(padding, str) else pair(padding)
-        weight, bias = self._weights(weight, bias)
-        return Conv(weight, bias, pair(stride), padding, pair(dilation), groups, out_shape)
-
-    def _weights(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        weight = weight.detach().to(self.dtype)
-        return weight, weight.new_zeros(len(weight)) if bias is None else bias.detach().to(weight)
-
-    def _batch_norm(self, shape: Shape, training: bool, eps: float, **given: Any) -> Scale:
-        if training:
-            raise UnsupportedModel("uses the statistics of the batch")
-
-        def channels(name: str, default: float = 0.0) -> Any:
-            if given[name] is None:
-                return default
-            return given[name].detach().to(self.dtype).view(-1, *[1] * (len(shape) - 1))
-
-        gain = channels("weight", 1.0) / (channels("running_var") + eps).sqrt()
-        return Scale(gain, channels("bias") - gain * channels("running_mean"), shape)
-
-    def _scale(self, func: Any, args: Any, kwargs: Any, shape: Shape, out_shape: Shape) -> Scale:
-        """Arithmetic with a constant is affine, so its values at 0 and 1 say everything."""
-        sizes = [t.shape for t in _tensors(args) if t is not self.current]
-        size = torch.broadcast_shapes((1,) * (len(shape) + 1), *sizes)
-        if out_shape != shape or size[0] != 1 or kwargs.get("rounding_mode"):
-            raise UnsupportedModel("is not a fixed rescaling of each feature")
-
-        def at(value: float) -> Tensor:
-            filled = torch.full(size, value, dtype=self.dtype, device=self.device)
-            return func(*(filled if a is self.current else a for a in args), **kwargs)[0]
-
-        shift = at(0.0)
-        return Scale(at(1.0) - shift, shift, shape)
+    def _add(self, call: Call) -> None:
+        values = [self.path[id(t)] for t in call.inputs]
+        sources, head = (
+            tuple(v.number for v in values),
+            next((v.head for v in values if v.head), None),
+        )
+        if head and not (call.name in COPIES or _reshapes(call.name, call.inputs[0], call.result)):
+            raise UnsupportedModel(f"follows a {head}, which is understood only at the end")
+        is_head = call.name in HEADS - {"sigmoid"} and len(call.shape) == 1
+        if is_head and call.given(dim=None)[0] in (1, -1, None):
+            head = call.name
+        else:
+            for layer in layers_for(call):
+                self.nodes.append((layer, sources))
+                sources = (len(self.nodes),)
+        self.path[id(call.result)] = _Value(call.result, call.result._version, sources[0], head)
 
 
 class _Beneath(TorchDispatchMode):
@@ -268,7 +194,9 @@ class _Beneath(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, name = self.recorder, operation_name(func)
-        reads = any(id(t) in recorder.path for t in _tensors(args)) or name == "local_scalar_dense"
+        reads = (
+            any(id(t) in recorder.path for t in tensors_in(args)) or name == "local_scalar_dense"
+        )
         if reads and not recorder.is_watching and not recorder.refusal:
             recorder.refusal = (
                 f"the operation `{name}` in {_running_module()} runs in TorchScript or an "
@@ -281,19 +209,6 @@ def _reshapes(name: str, before: Any, after: Any) -> bool:
     if name in PICKS:
         return before.numel() == len(before) == after.numel() and after.ndim > 0
     return name in RESHAPES
-
-
-def pair(value: Any) -> Shape:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values * 2 if len(values) == 1 else values
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
 
 
 def _running_module() -> str:

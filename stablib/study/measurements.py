@@ -227,3 +227,5 @@ def _margins(model: nn.Module, split: Split) -> Tensor:
 # One table must not mix the results of attacks of two strengths.
 for _function in (stability, accuracy_curves, boundary_images, attack_comparison):
     vars(_function)["revision"] = 2
+for _function in (stability, accuracy_curves):  # nor those of two local certificates
+    vars(_function)["revision"] = 3

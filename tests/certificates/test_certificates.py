@@ -13,6 +13,7 @@ import stablib
 from stablib import UnsupportedModel, certified_radius, lipschitz_bound
 from stablib.certificates.operators import operator_norm
 from stablib.network.classifier import prepare
+from stablib.network.graph import lowered
 from stablib.network.tracing import read_chain
 from stablib.training import models
 
@@ -72,6 +73,16 @@ def image_net(*layers):
     )
 
 
+def of(function):
+    return lambda: Forward(lambda s, x: function(s.a, x), a=nn.Linear(4, 4))
+
+
+def logged():
+    model, log = around(nn.ReLU())(), []
+    model[1].register_forward_hook(lambda _, x, y: log.append((y.detach().cpu(), y.detach().std())))
+    return model
+
+
 UNDERSTOOD = {
     **{
         str(a): around(a)
@@ -102,6 +113,25 @@ UNDERSTOOD = {
     "overlapping max": image_net(nn.MaxPool2d(3, 1, 1)),
     "dilated max": image_net(nn.MaxPool2d(2, 2, dilation=2, ceil_mode=True)),
     "averages": image_net(nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.AdaptiveAvgPool2d(9)),
+    "reflected padding": image_net(nn.Conv2d(4, 1, 3, padding=2, padding_mode="reflect")),
+    "adaptive max": image_net(nn.ELU(), nn.AdaptiveMaxPool2d(1)),
+    "one dimension": lambda: nn.Sequential(
+        *(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 3, 3, 2, 3, 2), nn.ReLU(), nn.MaxPool1d(3, 1, 1)),
+        *(nn.AvgPool1d(2), nn.Flatten()),
+    ),
+    "three dimensions": lambda: nn.Sequential(
+        *(nn.Unflatten(1, (1, 1, 2, 2)), nn.Conv3d(1, 2, 2, (1, 2, 1), 2), nn.BatchNorm3d(2)),
+        *(nn.MaxPool3d(2, 1), nn.Tanh(), nn.AvgPool3d(2), nn.Flatten()),
+    ),
+    "skip": of(lambda a, x: x + a(x).relu()),
+    "skip in place": of(lambda a, x: a(a(x).relu()).sub_(x, alpha=3).relu_()),
+    "both branches the same": of(lambda a, x: a(x + x)),
+    "join": of(lambda a, x: torch.cat([x, a(x).abs(), x[:, 1:3], x.new_ones(len(x), 1)], 1)),
+    "split": of(lambda a, x: torch.stack(a(x).relu().chunk(2, 1), 1).permute(0, 2, 1).sum(1)),
+    "clamp": of(lambda a, x: a(x.clamp(0, 1)).clamp(min=0).clamp_max(2) @ torch.eye(4).flip(0)),
+    "mean": of(lambda a, x: a(x).relu().view(-1, 2, 1, 2).mean((-2, -1))),
+    "amax": of(lambda a, x: a(x).view(-1, 2, 2).amax(1)),
+    "logging hook": logged,
     "norm before padding": image_net(
         nn.ReLU(), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 3, padding="same", groups=2)
     ),
@@ -113,19 +143,27 @@ def test_bounds_hold_for_each_kind_of_layer(name):
     model, x = with_statistics(UNDERSTOOD[name]()), torch.randn(8, 4)
     spectral, fast, tuned = (lipschitz_bound(model, (4,), method=method) for method in METHODS)
     assert largest_slope(model, (4,), 16) * (1 - 1e-5) <= tuned <= fast <= spectral * (1 + 1e-9)
-    result = stablib.measure_stability(model, x)
-    assert result.reason is None and (result.samples["lower"] <= result.samples["upper"]).all()
+    for norm in ("l2", "linf"):
+        result = stablib.measure_stability(model, x, norm=norm)
+        assert result.reason is None and "local" in result.methods
+        assert (result.samples["lower"] <= result.samples["upper"]).all()
+    graph = prepare(model, x)[0].graph(x)
+    assert torch.allclose(lowered(graph)(x.double()), graph(x.double()))
 
 
 REFUSED = {
     "LayerNorm": around(nn.LayerNorm(6)),
     "Hardswish": around(nn.Hardswish()),
     "softmax": around(nn.Softmax(1)),
-    "add": lambda: Forward(lambda s, x: x + s.a(x).relu(), a=nn.Linear(4, 4)),
+    "mean": lambda: Forward(lambda s, x: s.a(x + 1e-9 * x.mean(0)), a=nn.Linear(4, 3)),
+    "flip": lambda: Forward(lambda s, x: s.a(x + 1e-9 * x.flip(0)), a=nn.Linear(4, 3)),
+    "argmax": lambda: Forward(lambda s, x: s.a(x)[:, : 3 + 0 * x.argmax()], a=nn.Linear(4, 3)),
+    "data": lambda: Forward(lambda s, x: (x.data.mul_(1), s.a(x))[1], a=nn.Linear(4, 3)),
+    "gt": lambda: Forward(lambda s, x: s.a(x) * (len(x[x > 99]) + 1), a=nn.Linear(4, 3)),
+    "in place": lambda: Forward(lambda s, x: (x[:, :2].mul_(1), s.a(x))[1], a=nn.Linear(4, 3)),
     "mul": lambda: Forward(lambda s, x: s.a(x * x), a=nn.Linear(4, 3)),
     "rdiv|rtruediv|reciprocal": lambda: Forward(lambda s, x: s.a(1 / (x + 9)), a=nn.Linear(4, 3)),
     "max": lambda: Forward(lambda s, x: s.a(x) * (1 if x.max() < 99 else 99), a=nn.Linear(4, 3)),
-    "pad": image_net(nn.Conv2d(4, 1, 3, padding=1, padding_mode="reflect")),
 }
 
 
@@ -148,11 +186,6 @@ def test_a_hidden_change_in_place_is_refused():
         certified_radius(model, torch.ones(3, 2))
 
 
-def test_the_local_method_names_what_it_cannot_take():
-    with pytest.raises(UnsupportedModel, match="tanh"):
-        certified_radius(around(nn.Tanh())(), torch.randn(2, 4), method="local")
-
-
 @given(
     st.integers(0, 10**6),
     st.integers(1, 4),
@@ -173,7 +206,7 @@ def test_convolution_bounds_hold(seed, size, stride, padding, dilation, groups):
 
 def test_vgg_has_a_certificate_and_its_fast_form_agrees():
     model, x = with_statistics(models.vgg(16, 1 / 16)).eval(), torch.rand(3, 3, 32, 32)
-    assert (certified_radius(model, x) > 0).all()
+    assert (certified_radius(model, x, method="tuned") > 0).all()
     assert torch.allclose(prepare(model, x)[0].fast_scores(x)(x), model(x), rtol=1e-3, atol=1e-4)
 
 

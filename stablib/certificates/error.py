@@ -1,0 +1,126 @@
+"""Proofs at a fixed radius: margins from below, and so the robust error from above."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stablib.attacks.within_radius import Threat, ascend
+from stablib.certificates import branching
+from stablib.certificates.ball import POINT_BUDGET, ball_radius, ball_work
+from stablib.certificates.cube import Cube, cube_work, row_costs
+from stablib.certificates.forecast import PER_SECOND
+from stablib.certificates.proof import Proof
+from stablib.certificates.radius import ROUNDING
+from stablib.network.classifier import Classifier, prepare
+from stablib.network.inputs import Box, batches, checked_box, checked_labels, gathered
+from stablib.network.isolation import isolated
+from stablib.progress import counted, say
+
+# The work, and the number of cases, for each row that CROWN leaves undecided.
+EFFORTS = {"low": (0, 0), "default": (0.7 * PER_SECOND, 256), "high": (20 * PER_SECOND, 4096)}
+
+
+@isolated
+def certified_error(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    epsilon: float,
+    norm: str = "linf",
+    box: Box = (0, 1),
+    effort: str = "default",
+    threshold: float | None = None,
+) -> float:
+    """The share of rows that are not proven correct at every point within epsilon and the box.
+
+    It is at least the true robust error, which `robust_error` bounds from below.
+
+    Args:
+        effort: in l-infinity, "low" is CROWN alone. "default" and "high" go on to tune its slopes
+            and to split neurons into cases, on the rows that it leaves undecided.
+
+    Raises:
+        UnsupportedModel: naming an operation for which no sound bound is known.
+    """
+    if effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
+    classifier, x, proof, threat = _prepared(model, x, y, Threat(epsilon, norm, box), threshold)
+    leads = proof.gaps * (1 - ROUNDING) - proof.stray
+    correct = classifier.labels(x) == proof.labels
+    safe = correct & (_global_margins(proof, threat) > 0) if epsilon else correct
+    rows = _survivors(classifier, x, proof.labels, threat, (correct & ~safe).nonzero()[:, 0])
+    sample = proof.points(slice(1))
+    if by_crown := (norm == "linf" and cube_work(sample) <= POINT_BUDGET):
+        budget, most = EFFORTS[effort]
+        cases = min(most, int(budget / (3 * branching.STEPS * row_costs(sample)[-1])))
+        for i in counted("certifying", proof.parts(rows)):
+            cube = Cube.of(points := proof.points(i), torch.full_like(leads[i, 0], epsilon))
+            own = points.gaps * (1 - ROUNDING) - proof.stray
+            safe[i] = branching.proven(cube, own, cases) if cases else (cube.rises() < own).all(1)
+        rows = rows[~safe[rows]] if effort != "low" else rows[:0]
+    if len(rows) and ball_work(proof.points(rows[:1]))[0] <= POINT_BUDGET:
+        if norm == "linf" and not by_crown:
+            say("CROWN would take too long, so the l2 ball around each cube is tried instead")
+        kept = (leads[rows] / proof.gaps[rows]).nan_to_num(1).amin(1).clamp(min=0)
+        needed = epsilon * proof.ball_around(norm) / kept
+        setting = proof.x[rows], proof.labels[rows], proof.box, 1e-9 * needed
+        safe[rows] = ball_radius(proof.lowered, *setting, enough=needed) >= needed
+    elif len(rows) and not by_crown:
+        say("only the far looser global bound was used, as the model is too large for a local one")
+    return int((~safe).sum()) / len(x)
+
+
+@isolated
+def certified_margins(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    epsilon: float,
+    box: Box = (0, 1),
+    threshold: float | None = None,
+) -> Tensor:
+    """For each row, a lower bound on the lead of class y within epsilon in l-infinity.
+
+    It is CROWN's. Where that would take over a minute a row, the later layers get intervals.
+    """
+    _, x, proof, threat = _prepared(model, x, y, Threat(epsilon, "linf", box), threshold)
+    margins = _global_margins(proof, threat)
+    for i in counted("certifying", proof.parts(torch.arange(len(x), device=x.device))):
+        cube = Cube.of(
+            points := proof.points(i), torch.full_like(margins[i], epsilon), POINT_BUDGET
+        )
+        margins[i] = margins[i].fmax(_less(points.gaps, cube.rises(), proof))
+    return margins
+
+
+def _prepared(
+    model: nn.Module, x: Any, y: Any, threat: Threat, threshold: float | None
+) -> tuple[Classifier, Tensor, Proof, Threat]:
+    x, y = gathered(x, y)
+    classifier, x = prepare(model, x, threat.box, threshold)
+    proof = Proof.of(classifier, x, threat.box, checked_labels(y, x, classifier.classes))
+    return classifier, x, proof, Threat(threat.epsilon, threat.norm, checked_box(threat.box, x))
+
+
+def _global_margins(proof: Proof, threat: Threat) -> Tensor:
+    return _less(proof.gaps, threat.epsilon * proof.constants("eclipse", threat.norm), proof)
+
+
+def _less(gaps: Tensor, rises: Tensor, proof: Proof) -> Tensor:
+    margins = gaps * (1 - ROUNDING * gaps.sign()) - rises * (1 + ROUNDING) - proof.stray
+    return margins.amin(1).nan_to_num(-math.inf, math.inf, -math.inf)
+
+
+def _survivors(
+    classifier: Classifier, x: Tensor, y: Tensor, threat: Threat, rows: Tensor
+) -> Tensor:
+    """A short attack costs far less than a proof that must fail."""
+    scores, kept = classifier.fast_scores(x), [rows[:0]]
+    for i in (rows[part] for part in (batches(x[rows]) if len(rows) else ())):
+        points = ascend(scores, x[i], y[i], threat, threat.epsilon / 4, 15, None)
+        kept.append(i[classifier.labels(points) == y[i]])
+    return torch.cat(kept)

@@ -38,7 +38,8 @@ def counted(task: str, parts: Iterable[T], seconds: float = 10.0) -> Iterator[T]
     for done, part in enumerate(parts, 1):
         yield part
         left = timedelta(seconds=round((time.monotonic() - started) * (len(parts) / done - 1)))
-        report(f"{task}: {done / len(parts):.0%} done, about {left} left")
+        if done < len(parts):
+            report(f"{task}: {done / len(parts):.0%} done, about {left} left")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from stablib.audit.case import Case
 from stablib.audit.models import Subject
 from stablib.audit.samples import Samples
 from stablib.bounds.result import Bound, standard_error
+from stablib.certificates.error import affordable_rows, certified_error
 from stablib.certificates.lipschitz import METHODS, chain_bound
 from stablib.certificates.norms import model_norms
 from stablib.files import write_atomically
@@ -71,25 +72,27 @@ def examine(case: Case, subject: Subject) -> Findings:
             "Robust errors, the margin γ and the ARC bound: they need the radius of an attack, in "
             "the units of these features (--epsilon)."
         )
-    numbers["norms"], bounds = {}, list[Bound]()
-    try:
-        with working(f"{subject.name}: Lipschitz bounds and norms"):
-            numbers["norms"], bounds = _norms_and_bounds(case, subject, gamma)
-    except UnsupportedModel as refusal:
-        missing.append(
-            f"Certificates, Lipschitz bounds, norm products and the ARC bound: {refusal}."
-        )
+    numbers["norms"], numbers["certified"], bounds = {}, {}, list[Bound]()
+    with working(f"{subject.name}: norms and the certified error"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DoubtfulResult)  # those are among the doubts already
+        absent = "Certificates, Lipschitz bounds, norm products and the ARC bound"
+        try:
+            numbers["norms"] = _lipschitz_bounds(case, subject)
+            numbers["certified"] = _error_bracket(case, subject, found)
+            absent = "Norm products and the ARC bound"
+            products, bounds = _norms_and_bounds(case, subject, gamma)
+            numbers["norms"] |= products
+        except UnsupportedModel as refusal:
+            missing.append(f"{absent}: {refusal}.")
     if bounds and not gamma > 0:
         missing.append(
             "The ARC bounds for the ramp loss: the margin γ under attack is not positive."
         )
     if found.reason and numbers["norms"]:
         missing.append(f"Certificates: {found.reason}.")
-    if found.methods and "local" not in found.methods:
-        missing.append(
-            "The local certificate: it needs a ReLU MLP of moderate size. The global ones are "
-            "far looser."
-        )
+    if found.note:
+        advice = found.note.replace("pass fewer rows, or method='local'", "lower --limit")
+        missing.append(f"The tightest certificate: {advice}.")
     if found.not_found:
         missing.append(
             f"A finite upper bound on S(f): no boundary point was found for {found.not_found} "
@@ -131,14 +134,35 @@ def _attacked_margin(case: Case, subject: Subject, part: Samples) -> float:
     return percentile(margins(classifier.scores_and_labels(attacked)[0], y), 5)
 
 
+def _lipschitz_bounds(case: Case, subject: Subject) -> dict[str, float]:
+    classifier, x = prepare(subject.model, case.test.x, labelled=False)
+    graph = classifier.graph(x)
+    return {f"Lipschitz bound, {m}": math.log10(chain_bound(graph, m) or 1e-300) for m in METHODS}
+
+
+def _error_bracket(case: Case, subject: Subject, found: Stability) -> dict[str, float]:
+    """On as many of the samples as can be certified in about two minutes."""
+    if not (threat := case.threat):
+        return {}
+    count = affordable_rows(subject.model, case.test.x, threat["norm"], seconds=120)
+    predicted = torch.tensor(found.samples["predicted"].to_numpy())
+    spread = torch.linspace(0, len(predicted) - 1, count).round().long()
+    given = case.test.x[spread], (predicted if case.test.y is None else case.test.y)[spread]
+    return {
+        "samples": count,
+        "witnessed: at least": 100 * robust_error(subject.model, *given, **threat),
+        "proven: at most": 100 * certified_error(subject.model, *given, **threat),
+    }
+
+
 def _norms_and_bounds(
     case: Case, subject: Subject, gamma: float
 ) -> tuple[dict[str, float], list[Bound]]:
     part, p = case.train or case.test, 2 if case.options.norm == "l2" else math.inf
     norms = model_norms(subject.model, part.x)
-    logs = {f"Lipschitz bound, {m}": np.log(chain_bound(norms.chain, m) or 1e-300) for m in METHODS}
-    logs |= {f"norm product, {k}": norms.log_product(k) for k in ("frobenius", "1,inf")}
-    powers = {name: value / math.log(10) for name, value in logs.items()}
+    powers = {
+        f"norm product, {k}": norms.log_product(k) / math.log(10) for k in ("frobenius", "1,inf")
+    }
     if not case.threat:
         return powers, []
     setting: dict[str, Any] = {"n": part.total, "epsilon": case.options.epsilon, "p": p}

@@ -97,6 +97,17 @@ def certified_margins(
     return margins
 
 
+@isolated
+def affordable_rows(model: nn.Module, x: Any, norm: str, seconds: float) -> int:
+    """About how many rows of x `certified_error` takes in that time on one core; at least one."""
+    classifier, x = prepare(model, x, labelled=False)
+    sample = Proof.of(classifier, x[:1], None).points(slice(1))
+    cost = cube_work(sample)
+    if norm != "linf" or cost > POINT_BUDGET:
+        cost = min(ball_work(sample)[1], POINT_BUDGET)
+    return int(min(len(x), max(1, seconds * PER_SECOND / (cost + EFFORTS["default"][0]))))
+
+
 def _prepared(
     model: nn.Module, x: Any, y: Any, threat: Threat, threshold: float | None
 ) -> tuple[Classifier, Tensor, Proof, Threat]:

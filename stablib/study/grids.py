@@ -149,6 +149,7 @@ class ComplexityGrid(VGGGrid):
     per_depth: dict[int, dict[str, Any]] = field(default_factory=dict)  # as `per_dataset`
     least_tau: NonNegativeFloat = 0.0  # a run too short for its decay to act this far gets more
     other_points: PositiveInt | None = None  # replaces `points` on all but the headline pair
+    certified_points: NonNegativeInt = 0  # training points of the headline pair, for Corollary 8
     map_sizes: tuple[PositiveInt, ...] = ()  # empty for no map
     map_taus: Amounts = (0.02, 1, 4)
     map_rates: Amounts = (0.01, 0.1)

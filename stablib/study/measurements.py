@@ -12,6 +12,7 @@ from stablib.attacks.distance import boundary_distance
 from stablib.attacks.within_radius import pgd, robust_error
 from stablib.bounds import arc
 from stablib.bounds.result import standard_error
+from stablib.certificates.error import certified_margins
 from stablib.certificates.lipschitz import lipschitz_bound
 from stablib.certificates.norms import model_norms
 from stablib.certificates.radius import certificates
@@ -202,6 +203,15 @@ def complexity_bounds(
         }
         for bound in bounds
     ]
+
+
+def margin_brackets(model: nn.Module, data: Data, epsilon: float, steps: int, points: int) -> Rows:
+    """The worst margin of each of the first training samples, from above and from below."""
+    part = data.train.head(points)
+    attacked = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
+    above = _margins(model, Split(attacked, part.y)).tolist()
+    below = certified_margins(model, part.x, part.y, epsilon=epsilon).tolist()
+    return [{"sample": i, "attacked": above[i], "certified": below[i]} for i in range(len(part))]
 
 
 def attack_comparison(

@@ -69,6 +69,7 @@ CPU_VGGS = ComplexityGrid(
     attack_steps=3,
     points=2000,
     other_points=500,
+    certified_points=3,
     strong_points=500,
     draw_subsets=True,
     least_tau=4,
@@ -127,7 +128,9 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "01": ToyGrid(resolution=1500),
         "02": PAPER_LAW,
         "03": PAPER_MLPS,
-        "05": ComplexityGrid(datasets=("cifar10", "cifar100"), draw_subsets=True),
+        "05": ComplexityGrid(
+            datasets=("cifar10", "cifar100"), certified_points=3, draw_subsets=True
+        ),
         "06": DecayGrid(
             datasets=("cifar10",), depths=(16, 19), decays=PAPER_DECAYS, draw_subsets=True
         ),

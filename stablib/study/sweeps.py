@@ -103,6 +103,11 @@ def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
         "vgg_map": attacked(grid.map_runs(), measurements.gaps_and_norms),
         "vgg_attacks": _of(largest, measurements.attack_comparison, **strong),
         "vgg_bounds": attacked(largest, measurements.complexity_bounds),
+        "vgg_certified": _of(
+            [run for run in grid.headline_runs() if run.epsilon and grid.certified_points],
+            measurements.margin_brackets,
+            **attack | {"points": grid.certified_points},
+        ),
     }
 
 

@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Without an NVIDIA driver or a Slurm cluster, PyTorch's CPU build spares 5 GB. Empty turns this off.
+CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
@@ -14,7 +16,7 @@ test-library: $(READY)
 	$(BIN)/pytest -q
 
 test-notebooks: $(READY)  ## From an empty store, against their committed outputs
-	$(BIN)/pytest -q --nbval notebooks/0[1-6]*.ipynb
+	$(BIN)/pytest -q --nbval notebooks/0[1-68]*.ipynb
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,5 +33,11 @@ notebooks: $(READY)  ## Rewrite the committed outputs, from an empty store
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	@if [ "$$(uname)" = Linux ] && [ -n "$(CPU_INDEX)" ] && [ ! -e /dev/nvidiactl ] && \
+	    ! command -v nvidia-smi >/dev/null && ! command -v sbatch >/dev/null; then \
+	    $(BIN)/pip install --quiet --retries 0 --timeout 10 --no-deps --index-url $(CPU_INDEX) \
+	        "torch>=2.9" torchvision 2>/dev/null || \
+	    echo "PyTorch's CPU build is out of reach, so its default build will be installed."; \
+	fi
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@

@@ -1,6 +1,9 @@
 """Class stability and adversarial Rademacher complexity, measured and certified."""
 
+import os
 import sys
+from importlib import import_module
+from typing import Any
 
 from stablib import moved
 from stablib.attacks.distance import BoundaryDistance, boundary_distance
@@ -18,11 +21,13 @@ __all__ = [
     "DoubtfulResult",
     "Stability",
     "UnsupportedModel",
+    "Variant",
     "arc_bound",
     "boundary_distance",
     "certified_error",
     "certified_margins",
     "certified_radius",
+    "compare",
     "lipschitz_bound",
     "measure_stability",
     "model_norms",
@@ -30,5 +35,14 @@ __all__ = [
     "robust_error",
 ]
 
-__getattr__ = moved.released_module
+
+def __getattr__(name: str) -> Any:
+    if name == "compare":  # it needs the store and the readers of files, which are slow to import
+        return import_module("stablib.comparison.sweep").compare
+    if name == "Variant":
+        return import_module("stablib.training.variant").Variant
+    return moved.released_module(name)
+
+
+os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # or Foolbox fails to import without git
 sys.meta_path.append(moved.ReleasedPaths())

@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     run("--out", dest="out_dir", metavar="DIR", help="default: reports/PROFILE")
     run("--workers", metavar="N", help="runs in training at once (default: one per GPU)")
     run("--executor", choices=["local", "slurm"], help="where runs are trained (default: local)")
+    run("--only", nargs="+", metavar="PART", help="such as headline; --dry-run lists the parts")
     run("--dry-run", action="store_true", help="list the runs and estimate their time")
     run("--redraw", action="store_const", const=True, help="use the tables in --out; train nothing")
     run("-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"),
@@ -81,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     audit = command(_audit, "Measure your own model on your own data.")
     audit("--model", required=True, help="FILE.py:FACTORY, MODULE:FACTORY, FILE.pt2 or run:KEY")
     audit("--weights", nargs="+", action="extend", metavar="FILE", help="several are compared")
-    audit("--data", required=True, help=".npz, .pt, .csv, a folder of images, or a data set's name")
+    audit("--data", required=True, help="arrays, a table, a folder of images, or a data set's name")
     audit("--train-data", metavar="DATA", help="adds the gaps between training and test error")
     audit("--out", dest="out_dir", required=True, metavar="DIR")
     audit("--limit", metavar="N", help="samples to measure, drawn at random (default: 1000)")
@@ -102,6 +103,10 @@ def _parser() -> argparse.ArgumentParser:
         "--ignore-columns", nargs="+", metavar="NAME", help="in a CSV: columns that are no features"
     )
     audit("--decimal", choices=[".", ","], help="in a CSV: the decimal mark")
+    audit("--header", choices=["yes", "no"], help="in a table: whether its first line is names")
+    audit("--encoding", help="of a CSV, such as cp1250 or shift_jis")
+    audit("--background", choices=["white", "black"], help="behind transparent images")
+    audit("--weights-key", metavar="KEY", help="where a checkpoint holds several sets of weights")
     audit("--no-labels", action="store_const", const=True, help="ignore the data's labels")
     audit(
         "--classes", nargs="+", metavar="NAME", help="class names in the model's order, or a file"

@@ -60,7 +60,10 @@ def _read_back(value: dict[str, Any]) -> Any:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], note: Any = None) -> str:
     """Save tensors and a JSON note, and return the checksum that is stored with them."""
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # Copies, since safetensors refuses tied weights.
+    tensors = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
     metadata = {"note": json.dumps(note)}
     metadata["sha256"] = _checksum(tensors, metadata["note"])
     write_atomically(path, safetensors.torch.save(tensors, metadata))

@@ -49,7 +49,7 @@ MOVED = {
     "store": "experiments.store",
     "sweep": "experiments.workers",
     "tracing": "network.tracing network.rules network.graph",
-    "training": "training.loop",
+    "training": "training.loop training.runs",
 }
 
 

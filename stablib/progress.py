@@ -5,8 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from types import SimpleNamespace
 from typing import TypeVar
+
+from tqdm import tqdm
 
 T = TypeVar("T")
 PREFIX = "[stablib] "  # marks the lines that reports and output checks leave out
@@ -33,13 +35,12 @@ def throttled(seconds: float = 10.0) -> Callable[[str], None]:
 
 
 def counted(task: str, parts: Iterable[T], seconds: float = 10.0) -> Iterator[T]:
-    """The parts of a task. If it takes long, say how far it is and how much time is left."""
-    parts, report, started = list(parts), throttled(seconds), time.monotonic()
-    for done, part in enumerate(parts, 1):
-        yield part
-        left = timedelta(seconds=round((time.monotonic() - started) * (len(parts) / done - 1)))
-        if done < len(parts):
-            report(f"{task}: {done / len(parts):.0%} done, about {left} left")
+    """The parts of a task. If it takes long, a bar says how far it is and how much time is left."""
+    # Whole lines, since workers share the terminal and a Slurm log cannot redraw.
+    lines = SimpleNamespace(write=lambda t: say(t.strip()) if t.strip() else None, flush=tuple)
+    form = "{desc}: {percentage:.0f}% {bar:20} about {remaining} left"
+    pace = {"delay": seconds, "mininterval": seconds, "miniters": 1, "smoothing": 0}
+    yield from tqdm(list(parts), task, file=lines, bar_format=form, leave=False, **pace)
 
 
 @contextmanager

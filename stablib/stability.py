@@ -14,7 +14,8 @@ from stablib.attacks.distance import BoundaryDistance, examined, witnesses
 from stablib.attacks.distance import boundary_distance as boundary_distance  # released here too
 from stablib.bounds.result import standard_error
 from stablib.certificates.proof import Proof
-from stablib.certificates.radius import METHODS, Certified, certify
+from stablib.certificates.radius import METHODS as METHODS  # released here too
+from stablib.certificates.radius import Certified, certify, check_method
 from stablib.certificates.radius import certificates as certificates  # released here too
 from stablib.network.classifier import Classifier, margins
 from stablib.network.classifier import prepare as prepare  # released here too
@@ -118,8 +119,7 @@ def measure_stability(
             predictions are correct.
         method: as in `certified_radius`. The other arguments are as in `boundary_distance`.
     """
-    if method not in ("auto", *METHODS):
-        raise ValueError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
+    check_method(method)
     x, y = gathered(x, y)
     subject, x = examined(model, x, box, threshold)
     truth = None if y is None else _true_labels(subject, x, y)

@@ -12,7 +12,7 @@ from stablib.report.runner import CHAIN, execute, notebook_path
 
 with tempfile.TemporaryDirectory() as scratch:
     folders = {"STABLIB_STORE": f"{scratch}/store", "STABLIB_OUT": scratch, "STABLIB_DEVICE": "cpu"}
-    for step in sys.argv[1:] or (*CHAIN, "07"):
+    for step in sys.argv[1:] or (*CHAIN, "07", "08"):
         execute(notebook_path(step), Path(scratch, "done.ipynb"), {}, folders)
         shutil.copy(Path(scratch, "done.ipynb"), notebook_path(step))
         shutil.rmtree(folder := Path(__file__).parent / "quick_tables" / step, ignore_errors=True)

@@ -16,7 +16,7 @@ from stablib.network.gradients import Gradients, gradient_doubts, gradients_for
 from stablib.network.inputs import Box, batches, checked_inputs, flat_box
 from stablib.network.isolation import isolated
 from stablib.network.oracle import Oracle, consult
-from stablib.progress import counted
+from stablib.resuming import in_parts
 
 DOUBTFUL = 0.03  # a thorough search that comes this much nearer casts doubt on the rest
 FEW_FEATURES = 512  # up to here, labels often lead nearer to a step than its surrogate does
@@ -168,7 +168,9 @@ class _Task:
             each = Search(model, gradients, self.box, plan, self.generator, shape, self.norm)
             x = self.x[rows]
             parts = batches(x, 2**20 // (1 + plan.restarts // 3))
-            points = torch.cat([each.nearest(x[i], others) for i in counted("searching", parts)])
+            points = in_parts(
+                "searching", parts, lambda i: each.nearest(x[i], others), x, self.generator
+            )
             if blind:
                 return nearest_of(torch.stack([points, blind(rows, effort)], 1), x, self.norm)
             return points
@@ -186,10 +188,11 @@ class _Task:
         def search(rows: Tensor, effort: str) -> Tensor:
             x, own, queries = self.x[rows], labels[rows], left or QUERIES[effort]
             setting = self.box, self.norm, queries, self.generator
-            parts = counted("searching by labels", batches(x, 2**15))
-            return torch.cat(
-                [nearest_by_labels(labelled, x[i], own[i], pool, *setting) for i in parts]
-            )
+
+            def nearest(i: slice) -> Tensor:
+                return nearest_by_labels(labelled, x[i], own[i], pool, *setting)
+
+            return in_parts("searching by labels", batches(x, 2**15), nearest, x, self.generator)
 
         return search
 

@@ -18,7 +18,7 @@ from stablib.network.graph import Chain
 from stablib.network.inputs import Box, batches, checked_box, checked_labels, flat_box, gathered
 from stablib.network.isolation import compiling, isolated
 from stablib.network.surrogates import through_steps
-from stablib.progress import counted
+from stablib.resuming import in_parts
 
 SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
 Loss = Callable[[Scores, Tensor, Tensor], Tensor]
@@ -100,8 +100,13 @@ def pgd(
     generator = torch.Generator(inputs.device).manual_seed(seed) if random_start else None
     setting = threat, step_size, steps, generator, compiled
     with compiling("default" if compiled else "force_eager"):
-        parts = counted("PGD", batches(inputs))
-        points = torch.cat([ascend(scores, inputs[i], labels[i], *setting) for i in parts])
+        points = in_parts(
+            "PGD",
+            batches(inputs),
+            lambda i: ascend(scores, inputs[i], labels[i], *setting),
+            inputs,
+            generator,
+        )
     return points.to(x) if isinstance(x, Tensor) else points
 
 
@@ -195,7 +200,8 @@ def _robust_error(
     clean_scores, predicted = classifier.scores_and_labels(x)
     rivals = rival_scores(clean_scores, y).topk(min(targets, classifier.classes - 1)).indices
     broken = predicted != y
-    for part in counted("attacking", batches(x)):
+
+    def attacked(part: slice) -> Tensor:
         rows = torch.arange(len(x), device=x.device)[part]
         for target in rivals.T:
             clean_gap, i = score_gap(lambda _: clean_scores, y, target, x), rows[~broken[rows]]
@@ -210,6 +216,9 @@ def _robust_error(
                 # A new start is worth its cost where this one came close, or never got going.
                 close = lowest < 0.3 / (restart + 1) * clean_gap[i]
                 i = i[~broken[i] & (close | ((lowest > 0.99 * clean_gap[i]) & (restart == 0)))]
+        return broken[part].clone()
+
+    broken = in_parts("attacking", batches(x), attacked, x, generator)
     if gradients.masked and not broken.all():
         found = witnesses(classifier, x[~broken], box, threat.norm, "low", seed, starts=x)
         broken[~broken.clone()] = found.distance <= threat.epsilon

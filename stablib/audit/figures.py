@@ -21,7 +21,14 @@ def class_brackets(table: pd.DataFrame) -> Figure:
     ):
         values, errors = (table[c].replace(np.inf, np.nan) for c in (side, f"± {side}"))
         axes.errorbar(values, position, xerr=errors, fmt="o", color=colour, label=name)
-    axes.set_yticks(position, [_short(name, 24) for name in table["class"]], parse_math=False)
+    axes.set_yticks(
+        position,
+        [
+            _short(name, f"class {k}", 24)
+            for name, k in zip(table["class"], table["number"], strict=True)
+        ],
+        parse_math=False,
+    )
     axes.set(xlabel="mean distance to the boundary", xlim=(0, None), ylim=(len(table) - 0.5, -0.5))
     axes.legend()
     return figure
@@ -35,7 +42,7 @@ def accuracy_bands(case: Case, findings: Sequence[Findings]) -> Figure:
     for ax, each in zip(axes, findings, strict=False):
         curves = each.stability.accuracy_curves(np.linspace(0, 1.05 * farthest, 300))
         share = "unchanged predictions" if case.test.y is None else "accuracy"
-        plots.accuracy_band(ax, curves, _short(each.name, 40), share)
+        plots.accuracy_band(ax, curves, _short(each.name, most=40), share)
     for ax in axes[len(findings) :]:
         ax.set_visible(False)
     return figure
@@ -46,12 +53,13 @@ def least_stable(case: Case, findings: Findings, count: int = 6) -> Figure | Non
     nearest = findings.stability.samples.query("found").nsmallest(count, "upper")
     if nearest.empty:
         return None
-    rows, names = nearest.index.tolist(), case.test.class_names
+    rows = nearest.index.tolist()
+    names = [_short(name, f"class {k}") for k, name in enumerate(case.test.class_names)]
     x, points = case.test.x[rows].numpy(), findings.stability.points[rows].float().cpu().numpy()
     titles = [
         (
-            f"sample {case.test.rows[i]}\n{_short(names[predicted])}",
-            f"{_short(names[beyond])}\nat {distance:.2g}",
+            f"sample {case.test.rows[i]}\n{names[predicted]}",
+            f"{names[beyond]}\nat {distance:.2g}",
         )
         for i, predicted, beyond, distance in nearest[
             ["predicted", "boundary_class", "upper"]
@@ -76,5 +84,6 @@ def least_stable(case: Case, findings: Findings, count: int = 6) -> Figure | Non
     return figure
 
 
-def _short(name: str, most: int = 16) -> str:
+def _short(name: str, otherwise: str | None = None, most: int = 16) -> str:
+    name = plots.legible(name, otherwise)
     return name if len(name) <= most else name[: most - 1] + "…"

@@ -181,7 +181,7 @@ def per_class(case: Case, findings: Findings) -> pd.DataFrame:
     """The bracket for each true class, or each predicted one, the least stable first."""
     samples = findings.stability.samples
     rows = [
-        {"class": case.test.class_names[index], "samples": len(part)}
+        {"class": case.test.class_names[index], "number": index, "samples": len(part)}
         | ({"accuracy": part["correct"].mean()} if "correct" in part else {})
         | {"lower": part["lower"].mean(), "± lower": standard_error(part["lower"])}
         | {"upper": part["upper"].mean(), "± upper": standard_error(part["upper"])}

@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 import os
 import sys
+import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,7 +47,9 @@ def load_subjects(options: Options) -> list[Subject]:
             continue
         model = copy.deepcopy(base.model)
         inner = model.program if isinstance(model, FixedBatch) else model
-        notes = load_weights(inner, read_checkpoint(Path(source).expanduser()), name)
+        notes = load_weights(
+            inner, read_checkpoint(Path(source).expanduser()), name, options.weights_key
+        )
         subjects.append(Subject(name, model, base.shape, notes))
     return subjects
 
@@ -114,6 +118,11 @@ def _exported(path: Path, device: torch.device) -> Subject:
             program = torch.export.load(file)
         (name,) = program.graph_signature.user_inputs
     except Exception as error:
+        if not torch.cuda.is_available() and _names_a_gpu(path):
+            raise ValueError(
+                f"{path} was exported on a GPU, and loads only where there is one. Export it again "
+                "with the model and its example on the CPU."
+            ) from error
         raise ValueError(
             f"{path} is not a torch.export program of one input that this PyTorch can load safely "
             f"({str(error).splitlines()[0][:120]}). Export it again with PyTorch "
@@ -132,6 +141,12 @@ def _exported(path: Path, device: torch.device) -> Subject:
         "certificates."
     )
     return Subject(path.name, FixedBatch(model, batch), shape, [note])
+
+
+def _names_a_gpu(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(b'"cuda"' in archive.read(n) for n in archive.namelist() if n.endswith(".json"))
+    return False
 
 
 @torch.no_grad()

@@ -53,6 +53,10 @@ class Options:
     out_dir: str | None = None
     store_dir: str | None = None
     threshold: FiniteFloat | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    background: Literal["white", "black"] | None = None
+    weights_key: Text | None = None
 
 
 def read_options(values: Mapping[str, Any]) -> Options:

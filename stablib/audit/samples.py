@@ -45,7 +45,7 @@ def load_samples(
         return any(_failure(model, torch.zeros(1, *form)) is None for form in forms)
 
     source = read_source(name, split, options, fits, notes)
-    x = _channels_first(_scaled(source.x, options, notes), options.layout, notes)
+    x = channels_first(scaled(source.x, options, notes), options.layout, notes)
     x, picture = _as_the_model_takes_it(x, model, shape, options.layout, notes)
     classes = prepare(model, x, labelled=False)[0].classes
     labels, names = _class_indices(None if options.no_labels else source.y, classes, options, notes)
@@ -74,7 +74,7 @@ def _flat_image(features: int) -> Shape | None:
     return _square(features) if features >= SMALLEST_FLAT_IMAGE else None
 
 
-def _scaled(x: np.ndarray, options: Options, notes: list[str]) -> Tensor:
+def scaled(x: np.ndarray, options: Options, notes: list[str]) -> Tensor:
     scale, top = options.scale, x.max()
     if scale is None and (x.ndim > 2 or _flat_image(x.shape[1])) and x.min() >= 0:
         whole = (x == np.round(x)).all() if x.dtype.kind == "f" else True
@@ -100,7 +100,7 @@ def _scaled(x: np.ndarray, options: Options, notes: list[str]) -> Tensor:
     return values / (scale or 1)
 
 
-def _channels_first(x: Tensor, layout: str | None, notes: list[str]) -> Tensor:
+def channels_first(x: Tensor, layout: str | None, notes: list[str]) -> Tensor:
     if x.ndim == 2 and layout == "nhwc" and (image := _square(x.shape[1])):
         x = x.reshape(len(x), *image[1:], image[0])
     if x.ndim != 4:
@@ -209,7 +209,7 @@ def _class_indices(
         raise ValueError(
             f"labels of shape {y.shape} are not one class a row; fix them, or pass --no-labels"
         )
-    text = [_as_text(label) for label in y.ravel().tolist()]
+    text = [as_text(label) for label in y.ravel().tolist()]
     seen = sorted(set(text))
     if not set(seen) <= set(numbered) and all(label.isdecimal() for label in seen):
         text = [str(int(label)) for label in text]  # such as folders named 007
@@ -233,7 +233,7 @@ def _class_indices(
     return np.array([index[label] for label in text]), names or order
 
 
-def _as_text(label: object) -> str:
+def as_text(label: object) -> str:
     if isinstance(label, bytes):
         return label.decode(errors="replace")
     whole = isinstance(label, int) or (isinstance(label, float) and label.is_integer())

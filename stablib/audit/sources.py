@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
+from stablib.audit.images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from stablib.audit.images import image_files, read_images
 from stablib.audit.options import Options, check_size
 from stablib.audit.spreadsheet import read_spreadsheet
 from stablib.audit.weights import PickledCode, load_without_code
@@ -19,7 +20,6 @@ from stablib.training.data import DATASETS, load_data
 
 INPUT_KEYS = ("x", "images", "image", "data", "inputs", "features", "arr_0")
 LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr_1")
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 SMALLER = "Save a part of it in a smaller file."
 
 
@@ -40,20 +40,25 @@ def read_source(
     """`split` ("train" or "test") chooses among the parts of a file or data set that has both."""
     path = Path(name).expanduser()
     if name in DATASETS and not path.is_file():
-        data = load_data(name, chosen_folder(options.data_dir, "STABLIB_DATA", "data")).splits[
-            split
-        ]
+        folder = chosen_folder(options.data_dir, "STABLIB_DATA", "data")
+        data = load_data(name, folder).splits[split]
         notes.append(f"The samples come from the {split} split of {DATASETS[name].title}.")
         return _drawn(name, data.x.numpy(), data.y.numpy(), options)
     if path.is_dir():
-        return _read_folder(path, options, notes)
+        files = image_files(path, notes)
+        drawn = [files[row] for row in _draw(len(files), options.limit)]
+        x = read_images([path / file for file in drawn], options, notes)
+        y = np.array([file.parts[0] for file in files]) if len(files[0].parts) > 1 else None
+        return Source(
+            x, y, _draw(len(files), options.limit), len(files), [f.as_posix() for f in drawn]
+        )
     if not path.is_file():
         raise ValueError(f"{name} is not a file, a folder or a data set ({', '.join(DATASETS)})")
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".txt"):
+    if suffix in (".csv", ".tsv", ".txt", ".dat", ".data", ".xlsx", ".parquet"):
         return _drawn(name, *read_spreadsheet(path, options, fits, notes), options)
-    if suffix == ".npz":
-        return _drawn(name, *_read_npz(path, split, options, notes), options)
+    if suffix in (".npz", ".npy"):
+        return _drawn(name, *_read_arrays(path, split, options, notes), options)
     if suffix in (".pt", ".pth", ".safetensors"):
         return _drawn(name, *_read_tensors(path, split, options, notes), options)
     raise ValueError(f"{path} is of a kind that is not read; save it as .npz, .pt or .csv")
@@ -89,17 +94,13 @@ def _choose_keys(
         return list(options.keys)
     lowered = {key.lower(): key for key in keys}
     parts = (
-        ("test", "", "val", "valid", "validation", "train") if split == "test" else ("train", "")
+        ["test", "", "val", "valid", "validation", "train"] if split == "test" else ["train", ""]
     )
     for part in () if options.keys else parts:
+        stems = {key: key.removeprefix(f"{part}_").removesuffix(f"_{part}") for key in lowered}
+        own = [key for key in lowered if (stems[key] != key) == bool(part)]
         inputs, labels = (
-            [
-                lowered[k]
-                for s in stems
-                for k in sorted({f"{s}_{part}".strip("_"), f"{part}_{s}".strip("_")})
-                if k in lowered
-            ]
-            for stems in (INPUT_KEYS, LABEL_KEYS)
+            [lowered[k] for k in own if stems[k] in s] for s in (INPUT_KEYS, LABEL_KEYS)
         )
         if len(inputs) == 1 and len(labels) <= 1:
             notes.append(f"{path.name} was read from the keys {', '.join(inputs + labels)}.")
@@ -113,28 +114,28 @@ def _choose_keys(
     )
 
 
-def _read_npz(path: Path, split: str, options: Options, notes: list[str]) -> tuple[Any, Any]:
+def _read_arrays(path: Path, split: str, options: Options, notes: list[str]) -> tuple[Any, Any]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            arrays: list[Any] = []
-            for key in _choose_keys(path, members, split, options, notes):
-                with archive.open(members[key]) as file:  # the header says how large it will be
-                    old = np.lib.format.read_magic(file) == (1, 0)
-                    header = (
-                        np.lib.format.read_array_header_1_0
-                        if old
-                        else np.lib.format.read_array_header_2_0
-                    )
-                    shape, _, dtype = header(file)
-                    check_size(math.prod(shape) * dtype.itemsize, f"{key} in {path}", SMALLER)
-                    if dtype.hasobject:
-                        raise ValueError(f"{key} in {path} is pickled; save it as numbers or str")
-                    file.seek(0)
-                    arrays.append(np.lib.format.read_array(file))
-    except (zipfile.BadZipFile, EOFError) as error:
-        raise ValueError(f"{path} is damaged or is no .npz file ({error}); save it again") from None
-    return arrays[0], arrays[1] if len(arrays) > 1 else None
+        if not zipfile.is_zipfile(path):
+            return np.lib.format.open_memmap(path, "r"), None
+        with np.load(path) as archive:
+            keys = _choose_keys(path, archive.files, split, options, notes)
+            for key in keys:  # the header says how large it will be
+                with archive.zip.open(f"{key}.npy") as file:
+                    version = np.lib.format.read_magic(file)[0]
+                    shape, _, dtype = getattr(
+                        np.lib.format, f"read_array_header_{min(version, 2)}_0"
+                    )(file)
+                check_size(math.prod(shape) * dtype.itemsize, f"{key} in {path}", SMALLER)
+                if dtype.hasobject:
+                    raise ValueError(f"{key} in {path} is pickled; save it as numbers or str")
+            return archive[keys[0]], archive[keys[1]] if len(keys) > 1 else None
+    except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+        if str(path) in str(error):
+            raise
+        raise ValueError(
+            f"{path} is damaged or pickled ({error}); save plain arrays again"
+        ) from None
 
 
 def _read_tensors(path: Path, split: str, options: Options, notes: list[str]) -> tuple[Any, Any]:
@@ -158,51 +159,3 @@ def _read_tensors(path: Path, split: str, options: Options, notes: list[str]) ->
             value = (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
         arrays.append(np.asarray(value))
     return arrays[0], arrays[1] if len(arrays) > 1 else None
-
-
-def _read_folder(folder: Path, options: Options, notes: list[str]) -> Source:
-    """Images in a subfolder for each class, or all in the folder itself and without labels."""
-    files = sorted(
-        path.relative_to(folder)
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()
-    )
-    files = [f for f in files if not any(part.startswith((".", "__MACOSX")) for part in f.parts)]
-    loose = [file for file in files if len(file.parts) == 1]
-    if not files or 0 < len(loose) < len(files):
-        problem = f"has {loose[0]} outside its class folders" if files else "holds no images"
-        raise ValueError(f"{folder} {problem}; put the images in one subfolder for each class")
-    rows, images = _draw(len(files), options.limit), []
-    for file in (files[row] for row in rows):
-        images.append(_read_image(folder / file, options.resize, len(rows)))
-        if images[-1].shape[1:] != images[0].shape[1:]:
-            raise ValueError(
-                f"{file} has size {images[-1].shape[1:]} but {files[rows[0]]} has "
-                f"{images[0].shape[1:]}. Give the model's size with --resize."
-            )
-    if len({image.dtype for image in images}) > 1:
-        raise ValueError(f"{folder} mixes 8-bit and 16-bit images; save them all at one depth")
-    notes += [f"Images were resized and cropped to {options.resize} pixels."] * bool(options.resize)
-    labels = None if loose else np.array([file.parts[0] for file in files])
-    x = np.stack(np.broadcast_arrays(*images))  # grey images among colour ones get three channels
-    return Source(x, labels, rows, len(files), [files[row].as_posix() for row in rows])
-
-
-def _read_image(path: Path, side: int | None, count: int) -> np.ndarray:
-    """Channels first, upright, and without transparency."""
-    try:
-        with Image.open(path) as file:
-            pixels = side**2 if side else math.prod(file.size)
-            check_size(
-                12 * count * pixels, f"{count} images like {path}", "Lower --limit, or --resize."
-            )
-            image = ImageOps.exif_transpose(file)
-        if image.mode != "I;16":
-            image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
-        if side:
-            image = ImageOps.fit(image, (side, side))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"{path} cannot be read as an image ({error}); repair or remove it"
-        ) from None
-    return np.moveaxis(np.atleast_3d(np.asarray(image)), 2, 0)

@@ -3,11 +3,12 @@
 import argparse
 import pickle
 import shlex
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, cast
 
 import numpy as np
 import safetensors.torch
@@ -15,10 +16,20 @@ import torch
 from torch import Tensor, nn
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
+SCALAR, ARRAY = (cast(Any, each.__reduce__()[0]) for each in (np.float64(0), np.zeros(0)))
 # Plain data that training scripts save beside their weights. None of it can run code.
 HARMLESS: list[Any] = [
-    *(argparse.Namespace, np.dtype, np.ndarray, np.float64(0).__reduce__()[0]),
-    *(np.zeros(0).__reduce__()[0], *{type(np.dtype(code)) for code in "?BbhilqefdU"}),
+    *(argparse.Namespace, np.dtype, np.ndarray, *{type(np.dtype(c)) for c in "?BbHhIiLlQqefdSU"}),
+    *(
+        (f, f"numpy.{core}.multiarray.{f.__name__}")
+        for f in (SCALAR, ARRAY)
+        for core in ("core", "_core")
+    ),
+    *(
+        (PurePath, f"pathlib{sub}.{kind}Path")
+        for sub in ("", "._local")
+        for kind in ("Posix", "Windows")
+    ),
 ]
 
 
@@ -30,13 +41,20 @@ def load_without_code(path: Path) -> Any:
     """The contents of a .safetensors file, or of anything that `torch.save` wrote."""
     if not path.is_file():
         raise ValueError(f"there is no file {path}; check the path")
+    with path.open("rb") as file:
+        start = file.read(2)
+    if path.suffix.lower() == ".onnx":
+        raise ValueError(
+            f"{path} is an ONNX file, and the audit needs a PyTorch model for its gradients. Pass "
+            "the model's code and weights, or save it with torch.export.save as a .pt2 file."
+        )
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(HARMLESS):
+        with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        if isinstance(error, pickle.UnpicklingError) and (start[0] == 0x80 or start == b"PK"):
             raise PickledCode(
                 f"{path} holds pickled Python objects, which could run code"
             ) from None
@@ -64,8 +82,9 @@ def read_checkpoint(path: Path) -> Any:
     except PickledCode as error:
         script = (
             f"import sys, torch; m = {loader}; "
-            f"m = next(m[k] for k in {USUAL_KEYS} if k in m) if isinstance(m, dict) else m; "
-            "torch.save(m if isinstance(m, dict) else m.state_dict(), sys.argv[2])"
+            "f = lambda v: {k: f(w) for k, w in v.items()} if isinstance(v, dict) else "
+            "v.state_dict() if isinstance(v, torch.nn.Module) else v if torch.is_tensor(v) else 0; "
+            "torch.save(f(m), sys.argv[2])"
         )
         files = shlex.join([str(path), str(path.with_name(f"{path.stem}_weights.pt"))])
         raise ValueError(
@@ -74,7 +93,9 @@ def read_checkpoint(path: Path) -> Any:
         ) from None
 
 
-def load_weights(model: nn.Module, checkpoint: Any, source: str) -> list[str]:
+def load_weights(
+    model: nn.Module, checkpoint: Any, source: str, key: str | None = None
+) -> list[str]:
     """Find the model's weights in a checkpoint and load them. Returns notes on where they were."""
     wanted = {_plain(name): name for name in model.state_dict()}
     found = [
@@ -85,7 +106,10 @@ def load_weights(model: nn.Module, checkpoint: Any, source: str) -> list[str]:
     if not found:
         raise ValueError(f"{source} holds no named tensors; save model.state_dict() in it")
     most = max(count for count, *_ in found)
-    _, where, prefix, tensors = next(item for item in found if item[0] == most)
+    fitting = {f"{w}/{p}".strip("/.") or "/": (p, t) for count, w, p, t in found if count == most}
+    if (key := key or next(iter(fitting))) not in fitting:
+        raise ValueError(f"{source} has no weights at {key!r}; --weights-key takes {list(fitting)}")
+    prefix, tensors = fitting.pop(key)
     given = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
     state = model.state_dict()
     missing = [n for n in wanted if n not in given and not n.endswith("num_batches_tracked")]
@@ -103,12 +127,8 @@ def load_weights(model: nn.Module, checkpoint: Any, source: str) -> list[str]:
             "builds the architecture that was trained."
         )
     model.load_state_dict(state | {wanted[n]: t for n, t in given.items() if n in wanted})
-    notes = [f"under the key {where!r}"] * bool(where) + [f"with the prefix {prefix!r}"] * bool(
-        prefix
-    )
-    if (others := sum(count == most for count, *_ in found) - 1) and most:
-        notes.append(f"ahead of {others} more that also fit")
-    return [f"The weights of {source} were found {', '.join(notes)}."] if notes else []
+    others = f", and not those at {list(fitting)}; --weights-key chooses" if fitting else ""
+    return [f"The weights of {source} are those at {key!r}{others}."] * (key != "/" or bool(others))
 
 
 def _plain(name: str) -> str:

@@ -19,7 +19,7 @@ from stablib.certificates.sectors import Region, Wedges
 from stablib.network.graph import Graph, lowered
 from stablib.network.inputs import Box, batches
 from stablib.network.layers import RELU, Activation, Dense
-from stablib.progress import counted
+from stablib.resuming import in_parts
 
 POINT_BUDGET = 50 * PER_SECOND
 SEARCH_STEPS, SEARCH_BUDGET = (
@@ -47,14 +47,12 @@ def ball_radius(
     first = first_generators(lone := Points.of(graph, x[:1], labels[:1]))
     generators = sum(block.shape[1] for block in max(first.values(), key=len))
     size = generators * max(live_widths(graph, lone.shapes)[max(first) :])
-    radii = []
-    for i in counted("certifying", batches(x, 2**20, size)):
-        points, needed = (
-            Points.of(graph, x[i], labels[i], box),
-            None if enough is None else enough[i],
-        )
-        radii.append(_searched(points, first, known[i], budget, needed))
-    return torch.cat(radii)
+
+    def searched(i: slice) -> Tensor:
+        needed = None if enough is None else enough[i]
+        return _searched(Points.of(graph, x[i], labels[i], box), first, known[i], budget, needed)
+
+    return in_parts("certifying", batches(x, 2**20, size), searched, x)
 
 
 def ball_work(points: Points) -> tuple[float, float]:

@@ -17,6 +17,7 @@ from stablib.network.classifier import Classifier, prepare
 from stablib.network.inputs import Box, batches, checked_box, checked_labels, gathered
 from stablib.network.isolation import isolated
 from stablib.progress import counted, say
+from stablib.resuming import in_parts
 
 # The work, and the number of cases, for each row that CROWN leaves undecided.
 EFFORTS = {"low": (0, 0), "default": (0.7 * PER_SECOND, 256), "high": (20 * PER_SECOND, 4096)}
@@ -88,13 +89,14 @@ def certified_margins(
     It is CROWN's. Where that would take over a minute a row, the later layers get intervals.
     """
     _, x, proof, threat = _prepared(model, x, y, Threat(epsilon, "linf", box), threshold)
-    margins = _global_margins(proof, threat)
-    for i in counted("certifying", proof.parts(torch.arange(len(x), device=x.device))):
-        cube = Cube.of(
-            points := proof.points(i), torch.full_like(margins[i], epsilon), POINT_BUDGET
-        )
-        margins[i] = margins[i].fmax(_less(points.gaps, cube.rises(), proof))
-    return margins
+
+    def by_crown(i: Tensor) -> Tensor:
+        points = proof.points(i)
+        cube = Cube.of(points, proof.x.new_full((len(i),), epsilon), POINT_BUDGET)
+        return _less(points.gaps, cube.rises(), proof)
+
+    parts = proof.parts(torch.arange(len(x), device=x.device))
+    return _global_margins(proof, threat).fmax(in_parts("CROWN", parts, by_crown, x))
 
 
 @isolated

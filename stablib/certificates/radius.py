@@ -18,9 +18,10 @@ from stablib.certificates.proof import Proof
 from stablib.network.classifier import Classifier, prepare
 from stablib.network.graph import relu_mlp
 from stablib.network.inputs import Box
-from stablib.network.isolation import isolated
+from stablib.network.isolation import has_float64, isolated
 from stablib.network.tracing import UnsupportedModel
-from stablib.progress import counted, say
+from stablib.progress import say
+from stablib.resuming import in_parts
 
 METHODS = (*GLOBAL_METHODS, "local")
 AUTO_BUDGET = 600 * PER_SECOND  # for all rows together
@@ -63,13 +64,16 @@ def certified_radius(
     Raises:
         UnsupportedModel: naming an operation for which no sound bound is known.
     """
-    if method not in ("auto", *METHODS):
-        raise ValueError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
+    check_method(method)
     classifier, inputs = prepare(model, x, box, threshold)
     radii = certificates(classifier, inputs, None if method == "auto" else [method], norm, box)
-    return (
-        torch.stack(list(radii.values())).amax(0).to(x.device if isinstance(x, Tensor) else "cpu")
-    )
+    largest = torch.stack(list(radii.values())).amax(0)
+    return largest.to(x.device if isinstance(x, Tensor) and has_float64(x.device) else "cpu")
+
+
+def check_method(method: str) -> None:
+    if method not in ("auto", *METHODS):
+        raise ValueError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
 
 
 def certificates(
@@ -130,8 +134,10 @@ def _local(
         ball, setting = proof.ball_around(norm), (proof.x[rows], proof.labels[rows], proof.box)
         known = known.fmax(ball_radius(proof.lowered, *setting, known * ball, allowed) / ball)
     if crown:
-        parts = counted("certifying by CROWN", proof.parts(torch.arange(len(rows)).to(rows)))
-        known = torch.cat([cube_radius(proof.points(rows[i]), known[i]) for i in parts])
+        parts, start = proof.parts(torch.arange(len(rows)).to(rows)), known
+        known = in_parts(
+            "CROWN", parts, lambda i: cube_radius(proof.points(rows[i]), start[i]), proof.x
+        )
     return known if in_a_ball or crown else None, note
 
 

@@ -23,6 +23,7 @@ import torch
 from stablib.files import digest
 
 PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
+BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 
 
 def is_from_the_library(function: Callable[..., Any]) -> bool:
@@ -32,7 +33,7 @@ def is_from_the_library(function: Callable[..., Any]) -> bool:
     return exported and function.__module__.startswith("stablib.")
 
 
-def fingerprint(function: Callable[..., Any]) -> str:
+def fingerprint(function: Any) -> str:
     """A hash of the code, and of the values and neighbouring code that it reads.
 
     Comments, layout and position play no part. docs/store.md lists what goes unnoticed.
@@ -41,8 +42,13 @@ def fingerprint(function: Callable[..., Any]) -> str:
     inner = inspect.unwrap(function)
     while isinstance(inner, functools.partial):
         inner = inspect.unwrap(inner.func)
-    home = {getattr(inner, "__module__", None)}
+    home = {getattr(inner, "__module__", None), "__main__"}
+    home -= {name for name in home if str(name).startswith(("torch.", "stablib."))}
     seen: dict[int, Any] = {}  # holding the values keeps their ids unique
+
+    def is_followed(code: Any) -> bool:
+        is_given = code is function and not is_from_the_library(code)
+        return is_given or code.__module__ in home or "<" in code.__qualname__  # a lambda, or local
 
     def describe(value: Any) -> Any:
         if isinstance(value, PLAIN):
@@ -76,7 +82,7 @@ def fingerprint(function: Callable[..., Any]) -> str:
             case CodeType():
                 arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
                 return [value.co_code.hex(), describe((arguments, value.co_names, value.co_consts))]
-            case FunctionType() if value is function or value.__module__ in home:
+            case FunctionType() if is_followed(value):
                 defaults = value.__defaults__, value.__kwdefaults__
                 return describe((value.__code__, defaults, _values_read(value)))
             case functools.partial():
@@ -89,18 +95,25 @@ def fingerprint(function: Callable[..., Any]) -> str:
                 return describe(value.func)
             case classmethod() | staticmethod():
                 return describe(value.__func__)
-            case type() if value.__module__ in home:
+            case torch.nn.Module():
+                own = {k: v for k, v in vars(value).items() if k not in BOOKKEEPING}
+                return describe((type(value), own))
+            case type() if is_followed(value):
                 members = {k: v for k, v in vars(value).items() if _is_written(k, v)}
                 return describe((value.__bases__, members))
-            case type() | ModuleType():
+            case ModuleType():
                 return value.__name__
+            case type():
+                return [value.__module__, value.__qualname__]
             case _ if callable(value) and hasattr(value, "__wrapped__"):
                 return describe(value.__wrapped__)
             case _ if type(value).__module__ in home:
                 return describe((type(value), object.__getstate__(value)))
             case _ if is_dataclass(value):
-                return describe([getattr(value, field.name) for field in fields(value)])
-        return getattr(value, "__qualname__", None)
+                return describe(
+                    [type(value), *(getattr(value, item.name) for item in fields(value))]
+                )
+        return [getattr(value, name, None) for name in ("__module__", "__qualname__")]
 
     return digest(describe(function))
 

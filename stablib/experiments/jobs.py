@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import json
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,13 +17,14 @@ from filelock import Timeout
 
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
 from stablib.experiments.store import Entry, Store
-from stablib.files import read_json, read_tensors, write_json, write_tensors
+from stablib.files import digest, read_json, read_tensors, write_json, write_tensors
 from stablib.network.isolation import without_tf32
 from stablib.progress import say, throttled, working
+from stablib.resuming import checkpointed
 from stablib.training.data import Data, load_data
 from stablib.training.loop import RECIPE_VERSION, layer_norms, start_training
 from stablib.training.models import count_parameters
-from stablib.training.runs import Run, VGGRun
+from stablib.training.runs import MLPRun, Run, VGGRun
 
 Rows = list[dict[str, Any]]
 # Shared between jobs, so that each subset is cut and fingerprinted once.
@@ -67,15 +69,23 @@ class Job:
     compiled: bool = False
     checkpoint_seconds: float = 5.0  # the least time between two checkpoints
     further: tuple[Measurement, ...] = ()  # taken straight after `measurement`
+    given: Data | None = None  # a user's own data, in place of the data set that the run names
 
     @property
     def data(self) -> Data:
+        if self.given:
+            return self.given
         run, seed = self.run, self.run.seed if self.run.draw_subset else None
         return _shared_data(run.dataset, self.data_dir, run.n, run.side, seed)
 
     @functools.cached_property
     def entry(self) -> Entry:
         return self.store.entry(self.run, self.data)
+
+    def identified(self) -> "Job":
+        """With its hashes taken now, since code that is sent to a worker reads differently."""
+        _ = self.entry, [each.method for each in self.measurements()]
+        return self
 
     def measurements(self) -> list[Measurement]:
         return [each for each in (self.measurement, *self.further) if each]
@@ -85,7 +95,9 @@ class Job:
         if measurement is None:
             return {"rows": []}
         identity = measurement.identity(self.entry, self.data)
-        return read_json(self.entry.measurement_file(measurement.name, identity)) or {}
+        found = read_json(self.entry.measurement_file(measurement.name, identity)) or {}
+        is_edited = "sha256" in found and found["sha256"] != digest(found.get("rows"))
+        return {} if is_edited else found
 
     def stored_rows(self) -> Rows | None:
         """The rows of `measurement`, or None if they have yet to be computed."""
@@ -142,7 +154,8 @@ def _train(job: Job, device: torch.device) -> None:
     entry, data = job.entry, job.data
     record = {
         "status": "unfinished",
-        "settings": job.run.settings(),
+        "settings": json.loads(json.dumps(job.run.settings(), default=repr)),
+        **({} if type(job.run) in (MLPRun, VGGRun) else {"own": str(job.run)}),
         "recipe_version": RECIPE_VERSION,
         "train_data": data.train.fingerprint,
         "samples": len(data.train),
@@ -189,13 +202,28 @@ def _measure(job: Job, measurement: Measurement, device: torch.device) -> None:
     identity = measurement.identity(job.entry, job.data)
     path = job.entry.measurement_file(measurement.name, identity)
     try:
-        model, data = job.entry.model().to(device), job.data.to(device, job.run.dtype)
-        with working(f"{job.run}: measuring {measurement.name}"), without_tf32():
-            rows = measurement.function(model, data, **measurement.settings)
-        write_json(path, identity | {"rows": rows})
+        model, data = job.entry.model(job.run).to(device), job.data.to(device, job.run.dtype)
+        # A user's function may make other calls each time, so its parts cannot be known again.
+        parts = path.with_suffix("") if is_from_the_library(measurement.function) else None
+        with (
+            working(f"{job.run}: measuring {measurement.name}"),
+            without_tf32(),
+            checkpointed(parts, job.checkpoint_seconds),
+        ):
+            rows = _plain(
+                measurement.function(model, data, **measurement.settings), measurement.name
+            )
+        write_json(path, identity | {"rows": rows, "sha256": digest(rows)})
     except Exception as error:  # the run's other measurements may still succeed
         say(f"{job.run}: failed: {_described(error)}")
         write_json(path, identity | {"error": _described(error)})
+
+
+def _plain(result: Any, name: str) -> Rows:
+    """Rows of Python's own values, from rows, from one row, or from one number."""
+    rows = result if isinstance(result, list) else [result]
+    rows = [row if isinstance(row, Mapping) else {name.strip("<>"): row} for row in rows]
+    return json.loads(json.dumps(rows, default=lambda value: value.tolist()))
 
 
 def _described(error: Exception) -> str:

@@ -37,7 +37,7 @@ def run_on_slurm(jobs: Sequence[Job], device: str, options: dict[str, Any]) -> N
         {} if device == "cpu" or {"gres", "gpus_per_task"} & set(options) else {"gpus_per_node": 1}
     )
     executor.update_parameters(**(DEFAULTS | gpu | options))
-    tasks = executor.map_array(_Task(), jobs, [device] * len(jobs))
+    tasks = executor.map_array(_Task(), [job.identified() for job in jobs], [device] * len(jobs))
     array = tasks[0].job_id.split("_")[0]
     say(f"submitted {len(tasks)} jobs as Slurm array {array}; their logs are in {logs}")
     report = throttled(60)
@@ -49,6 +49,17 @@ def run_on_slurm(jobs: Sequence[Job], device: str, options: dict[str, Any]) -> N
     except KeyboardInterrupt:
         subprocess.run(["scancel", array], check=False)
         raise
+    for job, task in zip(jobs, tasks, strict=True):
+        if job.entry.status() == "new":  # it never got as far as recording a failure of its own
+            say(f"{job.run}: its job failed before it began: {(cause := _last_words(task))}")
+            if all(each.entry.status() == "new" for each in jobs):
+                raise RuntimeError(f"no Slurm job began its work. The first ended with: {cause}")
+
+
+def _last_words(task: submitit.Job) -> str:
+    """The end of its error log, where submitit prints any exception."""
+    lines = (task.stderr() or "").strip().splitlines()
+    return f"{' | '.join(lines[-3:]) or 'no output'} (see {task.paths.stderr})"
 
 
 def _is_queued(array: str) -> bool:

@@ -1,6 +1,8 @@
 """The run store: trained models and their measurements on disk. docs/store.md has the format."""
 
 import os
+import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,11 @@ from typing import Any
 from filelock import FileLock
 from torch import Tensor, nn
 
+from stablib.experiments.fingerprint import fingerprint
 from stablib.files import digest, read_json, read_tensors, write_json
 from stablib.training.data import Data
 from stablib.training.loop import RECIPE_VERSION
-from stablib.training.runs import Run, run_from
+from stablib.training.runs import MLPRun, Run, VariantRun, VGGRun, run_from
 
 FORMAT = 1
 
@@ -70,12 +73,18 @@ class Entry:
         status = self.record().get("status", "damaged" if self.record_file.exists() else "new")
         return "damaged" if status == "done" and self.weights() is None else status
 
-    def model(self) -> nn.Module:
-        """The trained model, on the CPU and in evaluation mode."""
+    def model(self, run: Run | None = None) -> nn.Module:
+        """The trained model, on the CPU and in evaluation mode. A user's own needs its `run`."""
         record, weights = self.record(), self.weights()
         if weights is None:
             raise ValueError(f"run {self.key} is {self.status()}; rerun its notebook to train it")
-        model = run_from(record["settings"]).build(tuple(record["sample_shape"]), record["classes"])
+        if run is None and "own" in record:
+            raise ValueError(
+                f"run {self.key} was built by your own code, which the store does not keep. Use "
+                f"`result.model(...)` of its comparison, or load {self.weights_file} yourself."
+            )
+        run = run or run_from(record["settings"])
+        model = run.build(tuple(record["sample_shape"]), record["classes"])
         model.load_state_dict(weights)
         return model.eval()
 
@@ -85,7 +94,10 @@ class Store:
     folder: Path
 
     def entry(self, run: Run, data: Data) -> Entry:
-        identity = [RECIPE_VERSION, run.settings(), data.train.fingerprint, data.classes]
+        # A subclass has its parent's settings, so only its code tells it apart.
+        is_subclass = type(run) not in (MLPRun, VGGRun, VariantRun)
+        settings = fingerprint(run) if is_subclass else run.settings()
+        identity = [RECIPE_VERSION, settings, data.train.fingerprint, data.classes]
         return Entry(self.folder / "runs" / digest(identity))
 
     def entries(self) -> list[Entry]:
@@ -105,6 +117,8 @@ class Store:
 def open_store(folder: str | Path | None = None, create: bool = True) -> Store:
     folder = chosen_folder(folder, "STABLIB_STORE", "runs")
     marker = read_json(folder / "store.json")
+    if create:
+        _check_locks(folder)
     if marker is None and create:
         write_json(folder / "store.json", {"format": FORMAT})
     elif marker is not None and marker.get("format") != FORMAT:
@@ -113,3 +127,22 @@ def open_store(folder: str | Path | None = None, create: bool = True) -> Store:
             f"format {FORMAT}. Upgrade stablib, or choose another folder with --store."
         )
     return Store(folder)
+
+
+def _check_locks(folder: Path) -> None:
+    """Without flock, filelock leaves a marker instead, which a killed job never takes away."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        with tempfile.TemporaryFile(dir=folder) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                raise ValueError(
+                    f"the file system of {folder} cannot lock files ({error.strerror}), so runs "
+                    "could not be shared out or resumed. Choose another folder with --store, or "
+                    "have it mounted with flock."
+                ) from None

@@ -1,29 +1,61 @@
 """Many jobs on this machine: in this process, or in workers that share the devices."""
 
-import multiprocessing
+import functools
 import os
+import shutil
+import signal
+import subprocess
+import sys
 import threading
+import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
+import cloudpickle
 import torch
 
 from stablib.experiments.jobs import Job, perform
-from stablib.progress import say
+from stablib.progress import counted, say
+
+WORKER = "from stablib.experiments.workers import _worker; _worker()"
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """The device of that name; "auto" is CUDA where there is one."""
+    """The device of that name; "auto" is CUDA where it works."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        return torch.device("cuda" if torch.cuda.is_available() and not gpu_fault() else "cpu")
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if (
+        kind == "cuda"
+        and int(index or 0) < max(1, torch.cuda.device_count())
+        and (fault := gpu_fault(name))
+    ):
+        raise ValueError(f"device {name!r} was asked for, but {fault}")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"device {name!r} was asked for, but PyTorch sees {torch.cuda.device_count()} CUDA "
             "devices. Use device 'cpu' or 'auto', or install a CUDA build of PyTorch."
         )
     return torch.device(name)
+
+
+@functools.cache
+def gpu_fault(name: str = "cuda") -> str | None:
+    """Why a GPU that is there cannot be used. PyTorch only warns, or fails at the first kernel."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            if not (torch.cuda.is_available() or caught or shutil.which("nvidia-smi")):
+                return None
+            if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+                (torch.ones(2, 2, device=name) @ torch.ones(2, 2, device=name)).sum().item()
+            return None
+        except (RuntimeError, AssertionError) as error:
+            return (
+                f"PyTorch {torch.__version__} cannot use this GPU ({str(error).splitlines()[0]}). "
+                "Update the driver, or install a build of PyTorch for this driver and card"
+            )
 
 
 def worker_devices(device: torch.device, workers: int | None = None) -> list[torch.device]:
@@ -43,28 +75,30 @@ def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
         return
     # More threads than cores would make every worker many times slower.
     threads = max(1, torch.get_num_threads() // len(devices))
-    spawn = multiprocessing.get_context("spawn")
-    workers = [spawn.Process(target=_worker, args=(jobs, device, threads)) for device in devices]
-    for worker in workers:
-        worker.start()
-    try:
+    # multiprocessing would run a user's script again in each worker, and cannot send a lambda.
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {WORKER}"]
+    parcel = cloudpickle.dumps([job.identified() for job in jobs])
+    with ExitStack() as stack:
+        workers = []
+        for device in devices:
+            worker = subprocess.Popen([*command, str(device), str(threads)], stdin=subprocess.PIPE)
+            stack.callback(worker.communicate)
+            stack.callback(worker.kill)
+            workers.append(worker)
         for worker in workers:
-            worker.join()
-            if worker.exitcode:
-                say(f"a worker died with exit code {worker.exitcode}; a rerun resumes its job")
-    finally:
+            assert worker.stdin
+            with suppress(BrokenPipeError):  # it has died, and that is reported below
+                worker.stdin.write(parcel)
+                worker.stdin.flush()
         for worker in workers:
-            worker.kill()
+            if worker.wait():
+                say(f"a worker died with exit code {worker.returncode}; a rerun resumes its job")
 
 
 def _work(jobs: Sequence[Job], device: torch.device) -> None:
     taken = []
-    for number, job in enumerate(jobs, 1):
-        if job.is_settled():
-            continue
-        if perform(job, device, wait=False):
-            say(f"job {number} of {len(jobs)} is over")
-        else:
+    for job in counted("runs", [job for job in jobs if not job.is_settled()], seconds=5):
+        if not (job.is_settled() or perform(job, device, wait=False)):
             taken.append(job)
     for job in taken:
         if not job.is_settled():
@@ -72,8 +106,10 @@ def _work(jobs: Sequence[Job], device: torch.device) -> None:
             perform(job, device)
 
 
-def _worker(jobs: Sequence[Job], device: torch.device, threads: int) -> None:
-    torch.set_num_threads(threads)
+def _worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops it, and says so
+    device, jobs = torch.device(sys.argv[1]), cloudpickle.load(sys.stdin.buffer)
+    torch.set_num_threads(int(sys.argv[2]))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -82,7 +118,5 @@ def _worker(jobs: Sequence[Job], device: torch.device, threads: int) -> None:
 
 def _exit_with_parent() -> None:
     """An orphan would keep its lock, and its share of the cores, after the sweep was killed."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
+    os.read(0, 1)
     os._exit(1)

@@ -19,9 +19,6 @@ class Ledger:
     tabled: set[Run]  # done elsewhere, so not to be trained
     rows: dict[tuple[str, Run], Rows]  # by table and run, as last read
 
-    def pending(self) -> list[Job]:
-        return [job for run, job in self.jobs.items() if run not in self.tabled]
-
     def status(self, run: Run) -> str:
         return "in tables" if run in self.tabled else self.jobs[run].entry.status()
 

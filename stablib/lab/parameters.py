@@ -12,6 +12,7 @@ import yaml
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from stablib.study.grids import ComplexityGrid, DataGrid, Grid, LawGrid
+from stablib.study.parts import PARTS
 from stablib.study.profiles import default_grid
 from stablib.study.sweeps import planned_runs
 from stablib.training.data import DATASETS
@@ -53,6 +54,7 @@ class Settings:
     float64: bool | None = None
     compiled: bool = False
     redraw: bool = False
+    only: tuple[str, ...] = ()
 
 
 def names_of(*holders: Any) -> list[str]:
@@ -63,17 +65,18 @@ def parameter_names(notebook: str) -> list[str]:
     return names_of(Settings, default_grid(notebook, "quick"))
 
 
-def reject_unknown(names: Collection[str], known: Collection[str]) -> None:
+def reject_unknown(names: Collection[str], known: Collection[str], kind: str = "parameter") -> None:
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             advice = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(known)}."
-            raise ValueError(f"unknown parameter {name!r}. {advice}")
+            raise ValueError(f"unknown {kind} {name!r}. {advice}")
 
 
 def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     """Check the values and lay them over the profile. None leaves the profile's value."""
     settings = overridden(Settings(), values)
+    reject_unknown(settings.only, list(PARTS), "part")
     grid = overridden(default_grid(notebook, settings.profile), values)
     if isinstance(grid, DataGrid):
         grid = replace(grid, per_dataset=_exceptions(grid, "per_dataset", values))

@@ -14,6 +14,7 @@ import seaborn as sns
 from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from stablib.study.verdicts import Claim
@@ -96,20 +97,37 @@ def columns(
 
 def show(figure: Figure, title: str, note: str) -> None:
     """Display a figure under the question that it answers, with its data, scale and seeds below."""
+    caption(figure, title, note)
+    content, metadata = as_output(figure, title, note)
+    display(content, raw=True, metadata=metadata)
+
+
+def caption(figure: Figure, title: str, note: str) -> None:
+    """Finish a figure, and take it from pyplot, which would show it a second time."""
     _share_legend(figure)
     width = figure.get_figwidth()
-    heading = textwrap.fill(title, int(width * 9))
+    heading = textwrap.fill(legible(title), int(width * 9))
     figure.suptitle(heading, fontweight="bold", x=0.01, ha="left", parse_math=False)
-    caption = textwrap.fill(note, int(width * 16))
-    figure.supxlabel(caption, fontsize=8, color="0.35", x=0.01, ha="left", parse_math=False)
+    below = textwrap.fill(legible(note), int(width * 16))
+    figure.supxlabel(below, fontsize=8, color="0.35", x=0.01, ha="left", parse_math=False)
     figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.06)
     if any(axes.get_aspect() != "auto" for axes in figure.axes):
         figure.draw_without_rendering()  # axes of fixed shape settle only on a second pass
+    plt.close(figure)
+
+
+def as_output(figure: Figure, title: str, note: str) -> tuple[dict[str, Any], dict[str, Any]]:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
-    plt.close(figure)
     content = {"image/png": image.getvalue(), "text/plain": f"<Figure: {title}>"}
-    display(content, raw=True, metadata={"image/png": {"alt": f"{title} {note}"}})
+    return content, {"image/png": {"alt": " ".join(f"{title} {note}".split())}}
+
+
+def legible(text: str, otherwise: str | None = None) -> str:
+    """The text if the figures' font can draw it. If not, `otherwise`, or the text with gaps."""
+    known = get_font(findfont("DejaVu Sans")).get_charmap()
+    drawable = "".join(letter if ord(letter) in known or letter == "\n" else "?" for letter in text)
+    return drawable if drawable == text or otherwise is None else otherwise
 
 
 def _share_legend(figure: Figure) -> None:
@@ -195,7 +213,7 @@ def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "a
     axes.plot(radius, attacked, color=RED, label="attacked")
     axes.plot(radius, certified, color=BLUE, label="certified")
     axes.set(xlabel="$\\ell_2$ radius", ylabel=f"{ylabel} (%)", ylim=(-2, 102))
-    axes.set_title(title, parse_math=False)
+    axes.set_title(legible(title), parse_math=False)
     axes.legend()
 
 

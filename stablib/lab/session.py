@@ -1,5 +1,6 @@
 """What a notebook works with: its checked parameters, the run store and its result tables."""
 
+import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,7 +12,7 @@ import torch
 
 from stablib.experiments.jobs import Job, Measurement, Rows, machine
 from stablib.experiments.store import Store, chosen_folder, open_store
-from stablib.experiments.workers import choose_device, run_locally, worker_devices
+from stablib.experiments.workers import choose_device, gpu_fault, run_locally, worker_devices
 from stablib.files import digest, read_json, write_json
 from stablib.lab.ledger import Ledger, open_ledger
 from stablib.lab.parameters import (
@@ -21,8 +22,9 @@ from stablib.lab.parameters import (
     reject_unknown,
     resolve,
 )
-from stablib.progress import repeating
+from stablib.progress import repeating, say
 from stablib.study.grids import DataGrid, Grid, VGGGrid
+from stablib.study.parts import wanted_runs
 from stablib.study.sweeps import Sweep, history, planned
 from stablib.study.tables import (
     SETTLED,
@@ -60,6 +62,15 @@ class Lab:
         name = os.environ.get("STABLIB_DEVICE", name) if name == "auto" else name
         if self.settings.executor == "slurm" and name in ("auto", "cuda"):
             return torch.device("cuda")
+        if (
+            name == "auto"
+            and self.settings.profile == "paper"
+            and not self.settings.redraw
+            and (fault := gpu_fault())
+        ):
+            raise ValueError(
+                f"{fault}. On a CPU this profile takes months; --device cpu accepts that."
+            )
         return choose_device(name)
 
     @property
@@ -107,8 +118,10 @@ class Lab:
         workers = self.settings.workers
         if workers is None and self.device.type == "cpu" and self.settings.profile == "quick":
             workers = min(4, torch.get_num_threads())  # its small networks gain little from threads
-        tables = replace(self, settings=replace(self.settings, workers=workers)).measure_all(sweeps)
-        return {name: table[table["status"].isin(SETTLED)].copy() for name, table in tables.items()}
+        runs = wanted_runs(self.notebook, self.grid, self.settings.only)
+        lab = replace(self, settings=replace(self.settings, workers=workers))
+        tables = {name: _whole(table) for name, table in lab.measure_all(sweeps, runs).items()}
+        return {name: table for name, table in tables.items() if (table["status"] == "done").any()}
 
     def measure(
         self, name: str, runs: Sequence[Run], function: Callable[..., Rows], **settings: Any
@@ -120,25 +133,33 @@ class Lab:
         """A row for each epoch of each run."""
         return self.measure_all({name: Sweep(runs, history)})[name]
 
-    def measure_all(self, sweeps: Mapping[str, Sweep]) -> dict[str, pd.DataFrame]:
-        """Several tables at once. A run is measured for all of them as soon as it is trained."""
+    def measure_all(
+        self, sweeps: Mapping[str, Sweep], runs: Sequence[Run] | None = None
+    ) -> dict[str, pd.DataFrame]:
+        """Several tables at once. A run is measured for all of them as soon as it is trained.
+
+        Given `runs`, only those are worked on, in that order.
+        """
         if not self.settings.redraw:
-            self._fill(sweeps)
+            self._fill(sweeps, runs or [run for sweep in sweeps.values() for run in sweep.runs])
         tables = {}
         missing: dict[str, str] = {}
         for name in sweeps:
             table = tables[name] = self._read(name)
             table["status"] = table.get("status", "done")  # a history may have none
             missing |= dict(table.loc[table["status"] != "done", ["run", "status"]].to_numpy())
-        for run, status in missing.items():
-            print(f"Missing from the figures: run {run} ({status}).")
+        new = [run for run, status in missing.items() if status == "new"]
+        if new:
+            print(f"Missing from the figures: {len(new)} runs that have not been trained yet.")
+        for run in (run for run in missing if run not in new):
+            print(f"Missing from the figures: run {run} ({missing[run]}).")
         return tables
 
     def complete(self, runs: Sequence[Run], measurement: Measurement | None = None) -> list[Job]:
         """Train and measure whatever the store lacks."""
         store = open_store(self.settings.store_dir)
         jobs = [self.job(run, store, measurement) for run in runs]
-        self._perform(jobs)
+        self.perform(jobs)
         if all(job.problem() for job in jobs):
             raise _no_result(jobs[0])
         return jobs
@@ -148,7 +169,7 @@ class Lab:
         either = self.settings.mixed_precision is None
         return open_ledger(sweeps, jobs, known_results(self.out_dir / "tables"), either)
 
-    def _fill(self, sweeps: Mapping[str, Sweep]) -> None:
+    def _fill(self, sweeps: Mapping[str, Sweep], runs: Sequence[Run]) -> None:
         store = open_store(self.settings.store_dir)
         ledger = self.ledger(sweeps, store)
         for name, table in ledger.tables().items():
@@ -160,22 +181,36 @@ class Lab:
 
         try:
             with repeating(save, SAVE_SECONDS):
-                self._perform(ledger.pending())
+                self.perform(
+                    [
+                        ledger.jobs[r]
+                        for r in dict.fromkeys(runs)
+                        if r in ledger.jobs.keys() - ledger.tabled
+                    ]
+                )
         finally:
             save()
         for name, table in ledger.tables().items():
             if table.empty:
                 raise RuntimeError(f"the measurement for {name!r} returned no rows for any run")
-            if not (table["status"] == "done").any():
-                raise _no_result(ledger.jobs[sweeps[name].runs[0]])
+            tried = [run for run in sweeps[name].runs if run in runs]
+            if tried and not (table["status"] == "done").any():
+                raise _no_result(ledger.jobs[tried[0]])
 
-    def _perform(self, jobs: Sequence[Job]) -> None:
-        pending = [job for job in jobs if not job.is_settled()]  # loads the data, or fails early
+    def perform(self, jobs: Sequence[Job]) -> None:
+        pending = [
+            job for job in jobs if not job.identified().is_settled()
+        ]  # loads the data, or fails early
         if pending and self.settings.executor == "slurm":
             from stablib.experiments.slurm import run_on_slurm
 
             run_on_slurm(pending, self.device.type, self.settings.slurm)
         elif pending:
+            fault = gpu_fault() if self.settings.device == "auto" else None
+            say(
+                f"working on {self.device}: {machine(self.device)}"
+                + (f", since {fault}" if fault else "")
+            )
             run_locally(pending, worker_devices(self.device, self.settings.workers))
 
     def _path(self, name: str) -> Path:
@@ -232,6 +267,15 @@ def checked_lab(notebook: str, values: Mapping[str, Any]) -> Lab:
         lab = Lab(notebook, *resolve(notebook, {**values, **kept}))
     _ = lab.device  # an absent device fails here, before any work
     return lab
+
+
+def _whole(table: pd.DataFrame) -> pd.DataFrame:
+    """The finished rows, with the types that they would have had without the others."""
+    finished = table[table["status"].isin(SETTLED)]
+    if len(finished) == len(table):
+        return table
+    text = finished.to_csv(index=False, float_format="%.8g")
+    return pd.read_csv(io.StringIO(text))
 
 
 def _no_result(job: Job) -> RuntimeError:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from stablib.network.fast_layers import tuned_for_gradients
 from stablib.network.graph import Graph, relu_mlp, two_sided
 from stablib.network.inputs import BATCH_VALUES, JOIN, Box, batches, checked_inputs
-from stablib.network.isolation import frozen_copy
+from stablib.network.isolation import frozen_copy, has_float64
 from stablib.network.layers import Dense
 from stablib.network.outputs import (
     Logits,
@@ -121,7 +121,10 @@ def prepare(
     model = frozen_copy(model)
     x = checked_inputs(x, box)
     like = next((t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), x)
-    x = x.to(like.device, torch.promote_types(like.dtype, torch.float32))
+    x = x.to(
+        like.device if has_float64(like.device) else "cpu",
+        torch.promote_types(like.dtype, torch.float32),
+    )
     probe = _probe(x).to(like.dtype)
     with HeadWatcher() as watcher:
         try:

@@ -86,6 +86,18 @@ def _random_state_kept() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For code that draws from the global generators. Afterwards they are as they were."""
+    with _random_state_kept():
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        yield
+
+
 class _WithoutHistory(TorchFunctionMode):
     """deepcopy refuses tensors with a history, such as activations that a model has kept."""
 
@@ -93,6 +105,10 @@ class _WithoutHistory(TorchFunctionMode):
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
@@ -103,6 +119,8 @@ def frozen_copy(model: nn.Module) -> nn.Module:
         )
     with _WithoutHistory():
         model = copy.deepcopy(model)
+    if not all(has_float64(t.device) for t in (*model.parameters(), *model.buffers())):
+        model = model.cpu()  # proofs need float64, and so do the checks of a witness
     with suppress(NotImplementedError):  # an exported graph has its mode built in
         model.eval()
     for name, module in model.named_modules():

@@ -3,50 +3,108 @@
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 import torch
 
+from stablib.experiments.jobs import Measurement
 from stablib.experiments.store import Store, open_store
 from stablib.lab.session import Lab
 from stablib.progress import say
-from stablib.study.sweeps import planned, planned_runs
+from stablib.study.parts import PARTS, obstacles, parts_of, wanted_runs
+from stablib.study.sweeps import planned
 from stablib.study.tables import SETTLED
 from stablib.training.data import DATASETS, Data, Split, needs_download
 from stablib.training.loop import start_training
-from stablib.training.runs import Run, VGGRun, run_from
+from stablib.training.runs import MLPRun, Run, VGGRun, run_from
+
+# Roughly the passes there and back that each measurement makes for one point of a split.
+PASSES: dict[str, Callable[[dict[str, Any]], float]] = {
+    "gaps_and_norms": lambda given: 2 * given["steps"],
+    "complexity_bounds": lambda given: given["steps"],
+    "attack_comparison": lambda given: given["steps"] + 300,
+    "margin_brackets": lambda given: 1e5,
+    "stability": lambda given: 2 * 120,
+    "accuracy_curves": lambda given: 120,
+    "radius_grid_protocol": lambda given: 2 * 300,
+}
 
 
 def dry_run(labs: Sequence[Lab]) -> str:
-    """The runs of these notebooks, their state in the store, and the training time that is left."""
+    """The runs of these notebooks, their state in the store, and the time that each part needs."""
     store = open_store(labs[0].settings.store_dir, create=False)
-    device = labs[0].local_device
-    rows: dict[Run, dict] = {}
-    for lab in labs:
-        sweeps = {
-            name: replace(sweep, runs=[r for r in sweep.runs if _has_data(r, lab)])
-            for name, sweep in planned(lab.notebook, lab.grid).items()
+    device, trained, rows = labs[0].local_device, set[Run](), []
+    for lab in sorted(labs, key=lambda lab: lab.notebook == "03"):  # notebook 4 has its runs
+        sweeps = planned(lab.notebook, lab.grid)
+        at_hand = {
+            k: replace(s, runs=[r for r in s.runs if _has_data(r, lab)]) for k, s in sweeps.items()
         }
-        ledger = lab.ledger(sweeps, store)
-        for run in planned_runs(lab.notebook, lab.grid):
-            if run not in rows:
+        ledger, wanted = (
+            lab.ledger(at_hand, store),
+            wanted_runs(lab.notebook, lab.grid, lab.settings.only),
+        )
+        for part, runs in parts_of(lab.notebook, lab.grid).items():
+            for run in (run for run in runs if run in wanted):
                 status = ledger.status(run) if run in ledger.jobs else "new (needs download)"
                 timed = lab.as_trained(run) if device.type == lab.device.type else run
-                left = 0 if status in (*SETTLED, "in tables") else training_seconds(timed, device)
-                status = "stored" if status == "done" else status
-                rows[run] = {"notebook": lab.notebook, "run": run, "status": status, "time": left}
+                sources = [s.source_of(run) for s in sweeps.values() if run in s.runs]
+                left = ledger.jobs[run].missing() if status == "done" else sources
+                left = [] if status in ("in tables", "diverged") else left
+                is_new = status not in (*SETTLED, "in tables") and run not in trained
+                row = {"part": part, "run": run, "status": "stored" if status == "done" else status}
+                row["training"] = training_seconds(timed, device) if is_new else 0
+                row["measuring"] = sum(
+                    measuring_seconds(timed, each, device)
+                    for each in left
+                    if isinstance(each, Measurement)
+                )
+                rows += [row] if run not in trained or row["measuring"] else []
+                trained.add(run)
     if not rows:
         return "These notebooks train nothing in the store."
-    table = pd.DataFrame(rows.values())
-    total, stored = table["time"].sum(), table["status"].isin(["stored", "in tables"]).sum()
-    return (
-        f"{table.assign(time=table['time'].map(_duration)).to_string(index=False)}\n\n"
-        f"{len(table)} runs, {stored} stored. Estimated training time on one {device.type} device: "
-        f"{_duration(total)}.\nThis assumes that every MLP runs to its epoch cap, and leaves out "
-        "the measurements."
+    table = pd.DataFrame(rows).sort_values(
+        "part", key=lambda p: p.map(list(PARTS).index), kind="stable"
     )
+    times, runs = ["training", "measuring"], table.drop_duplicates("run")
+    parts = table.groupby("part", sort=False).agg({"run": "nunique"} | dict.fromkeys(times, "sum"))
+    parts = parts.rename(columns={"run": "runs"}).assign(
+        settles=[PARTS[p].settles for p in parts.index]
+    )
+    lines = [
+        each.assign(**each[times].map(_duration)).to_string(index=False) + "\n"
+        for each in (table, parts.reset_index())
+    ]
+    lines.append(
+        f"{len(runs)} runs, {runs['status'].isin(['stored', 'in tables']).sum()} stored. Estimated "
+        f"time on one {device.type} device: {_duration(table[times].sum().sum())}.\nThis assumes "
+        "that every MLP runs to its epoch cap. The time of a measurement is scaled from that of a "
+        "training step, and is rough. --only PART runs one part."
+    )
+    lines += [
+        f"Warning: in notebook {lab.notebook}, {text}."
+        for lab in labs
+        for text in obstacles(lab.notebook, lab.grid)
+    ]
+    return "\n".join(lines)
+
+
+def measuring_seconds(run: Run, measurement: Measurement, device: torch.device) -> float:
+    given, facts = measurement.settings, DATASETS[run.dataset]
+    points = min(given.get("points") or math.inf, run.n or facts.size)
+    passes = points * PASSES.get(measurement.name, lambda _: 1)(given) + (run.n or facts.size)
+    # A local certificate multiplies a few matrices of the layer's size, where a pass has a vector.
+    local = 2 * given.get("local_points", 0) + points * (measurement.name == "accuracy_curves")
+    passes += 3 * run.width * local
+    plain: dict[str, Any] = (
+        {"sharpness": "none", "rho": 0}
+        if isinstance(run, MLPRun)
+        else {"epsilon": 0, "step_size": 0, "attack_steps": 0}
+    )
+    one_step = replace(run, n=run.batch_size, epochs=1, mixed_precision=False, **plain)
+    return 0.6 * passes * training_seconds(one_step, device) / run.batch_size
 
 
 def _has_data(run: Run, lab: Lab) -> bool:
@@ -102,7 +160,8 @@ def stored_runs(store: Store) -> str:
         rows.append(
             {
                 "key": entry.key,
-                "run": str(run_from(record["settings"])) if "settings" in record else "?",
+                "run": record.get("own")
+                or (str(run_from(record["settings"])) if "settings" in record else "?"),
                 "status": entry.status(),
                 "epochs": len(record.get("history", [])) or "",
                 "measurements": len(list(entry.folder.glob("measurements/*.json"))),

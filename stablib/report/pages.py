@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import mistune
 import nbformat
+import pandas as pd
 from latex2mathml.converter import convert
 from nbconvert import HTMLExporter
 from pygments.formatters import HtmlFormatter
@@ -16,7 +17,7 @@ from pygments.formatters import HtmlFormatter
 from stablib.files import read_json, write_atomically
 from stablib.progress import without_progress
 from stablib.study.claims import claims_table
-from stablib.study.tables import known_results
+from stablib.study.tables import SETTLED, describe_scale, known_results
 from stablib.study.verdicts import RULE
 
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("stablib.report"), autoescape=True)
@@ -45,11 +46,11 @@ class Page:
 def write_report(folder: Path) -> Path:
     """A page for each executed notebook in the folder, the claims table and the index."""
     paths = sorted(folder.glob("*.ipynb"))
-    if not paths:
+    if not (paths or any(folder.glob("tables/*.csv"))):
         raise ValueError(f"{folder} holds no executed notebook; `stablib run` makes them")
     notebooks = [nbformat.read(path, as_version=4) for path in paths]
     pages = [_page(path.stem, notebook) for path, notebook in zip(paths, notebooks, strict=True)]
-    for page, following, notebook in zip(pages, [*pages[1:], None], notebooks, strict=True):
+    for page, following, notebook in zip(pages, [*pages[1:], None], notebooks, strict=False):
         context: dict[str, Any] = {"pages": pages, "current": page, "following": following}
         write_page(folder / f"{page.name}.html", notebook, page.title, **context)
     claims = claims_table(folder / "tables")
@@ -64,6 +65,7 @@ def write_report(folder: Path) -> Path:
         pages=pages,
         claims=claims.to_dict("records"),
         rule=RULE,
+        missing=_missing(folder / "tables"),
         profiles=sorted({record["profile"] for record in records}),
         machines=sorted({f"{r['hardware']}, with PyTorch {r['torch']}" for r in records}),
         trained_on=sorted(
@@ -74,6 +76,20 @@ def write_report(folder: Path) -> Path:
     return folder / "index.html"
 
 
+def _missing(tables: Path) -> list[str]:
+    """The runs that a table is still waiting for."""
+    lines = []
+    for path in sorted(tables.glob("*.csv")):
+        table = pd.read_csv(path)
+        if {"run", "status", "dataset"} <= set(table):
+            runs = table.drop_duplicates("run")
+            if len(left := runs[~runs["status"].isin(SETTLED)]):
+                lines.append(
+                    f"{path.name} lacks {len(left)} of {len(runs)} runs: {describe_scale(left)}."
+                )
+    return lines
+
+
 def write_page(path: Path, notebook: Any, title: str, code: bool = True, **context: Any) -> None:
     exporter = HTMLExporter(template_name="basic", raw_template=CELLS, exclude_input=not code)
     exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
@@ -82,6 +98,8 @@ def write_page(path: Path, notebook: Any, title: str, code: bool = True, **conte
     notebook = tidied(notebook)
     if not code:
         hidden = {"template", "parameters", "injected-parameters"}
+        for cell in (cell for cell in notebook.cells if "outputs" in cell):  # warnings hold paths
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
         notebook.cells = [
             c for c in notebook.cells if hidden.isdisjoint(c.metadata.get("tags", []))
         ]

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,20 @@ from nbclient.exceptions import DeadKernelError
 
 from stablib.experiments.store import chosen_folder
 from stablib.files import write_atomically
-from stablib.lab.parameters import parameter_names, reject_unknown
+from stablib.lab.parameters import Settings, overridden, parameter_names, reject_unknown
 from stablib.lab.session import Lab, checked_lab
 from stablib.progress import say
 from stablib.report.pages import tidied, write_report
+from stablib.study.grids import Grid
+from stablib.study.parts import PARTS, parts_of
+from stablib.study.sweeps import planned
+from stablib.study.tables import read_table
 
 CHAIN = ("01", "02", "03", "04", "05", "06")
 # Folders travel in the environment, so that no published page shows a path of this machine.
 FOLDERS = {"data_dir": "STABLIB_DATA", "out_dir": "STABLIB_OUT", "store_dir": "STABLIB_STORE"}
+
+UNDER_WAY = ("new", "unfinished", "not measured")
 
 
 class NotebookFailed(RuntimeError):
@@ -41,13 +48,19 @@ def notebook_path(step: str) -> Path:
 
 def plan(steps: Sequence[str], values: Mapping[str, Any]) -> list[Lab]:
     """Check every step and parameter. Each parameter goes to the notebooks that have it."""
-    steps = [step.split("_")[0].zfill(2) for step in steps] or CHAIN
+    only = overridden(Settings(), values).only
+    reject_unknown(only, list(PARTS), "part")
+    steps = [step.split("_")[0].zfill(2) for step in steps]
+    steps = steps or sorted({PARTS[name].notebook for name in only}) or CHAIN
     for step in steps:
         if step not in (*CHAIN, "benchmark"):
             raise ValueError(
                 f"there is no step {step!r}; choose from {', '.join(CHAIN)} and benchmark "
                 "(notebook 07 runs as `stablib audit`)"
             )
+    if values.get("redraw") and steps is CHAIN:  # the notebooks that have got anywhere
+        out = Lab("", overridden(Settings(), values), Grid()).out_dir
+        steps = [step for step in CHAIN if (out / "settings" / f"{step}.json").exists()] or CHAIN
     known = [name for step in steps for name in parameter_names(step)]
     reject_unknown(values, list(dict.fromkeys(known)))
     return [checked_lab(step, values) for step in dict.fromkeys(steps)]
@@ -60,17 +73,53 @@ def run_chain(labs: Sequence[Lab], values: Mapping[str, Any]) -> Path:
     environment = {FOLDERS["out_dir"]: str(out), FOLDERS["data_dir"]: str(labs[0].data_dir)}
     store = chosen_folder(labs[0].settings.store_dir, FOLDERS["store_dir"], "runs")
     environment[FOLDERS["store_dir"]] = str(store)
-    for lab in labs:
+    for lab, only in _stages(labs):
         names = [name for name in parameter_names(lab.notebook) if name not in FOLDERS]
         parameters = {name: values[name] for name in names if name in values}
-        parameters["profile"] = lab.settings.profile
+        parameters |= {"profile": lab.settings.profile} | ({"only": [only]} if only else {})
         source = notebook_path(lab.notebook)
+        if lab.settings.redraw and not _can_be_drawn(lab):
+            say(f"{source.name} is not drawn, since the first part of its runs is unfinished")
+            continue
         try:
             execute(source, out / source.name, parameters, environment)
         except NotebookFailed:
             write_report(out)
             raise
+        if only:
+            say(f"the report now has the part {only}: {write_report(out)}")
+    if not labs[0].settings.redraw:
+        versions = sorted(
+            {f"{each.name}=={each.version}\n" for each in distributions()}, key=str.lower
+        )
+        write_atomically(out / "versions.txt", "".join(versions).encode())
     return write_report(out)
+
+
+def _stages(labs: Sequence[Lab]) -> list[tuple[Lab, str | None]]:
+    """The `paper` profile takes days, so it goes by parts, and each updates the report."""
+    settings, whole = labs[0].settings, [(lab, None) for lab in labs]
+    if settings.profile != "paper" or settings.redraw or settings.only:
+        return list(whole)
+    steps = {lab.notebook: lab for lab in labs}
+    stages = [
+        (lab, name)
+        for name, part in PARTS.items()
+        if (lab := steps.get(part.notebook)) and name in parts_of(lab.notebook, lab.grid)
+    ]
+    return [*stages, *(stage for stage in whole if stage[0] not in [lab for lab, _ in stages])]
+
+
+def _can_be_drawn(lab: Lab) -> bool:
+    """Whether every table has the runs of the notebook's first part, which come first in it."""
+    first = next(iter(parts_of(lab.notebook, lab.grid).values()), [])
+    for name, sweep in planned(lab.notebook, lab.grid).items():
+        if (path := lab.out_dir / "tables" / f"{name}.csv").exists():
+            statuses = read_table(path).drop_duplicates("run").get("status", [])
+            pairs = zip(dict.fromkeys(sweep.runs), statuses, strict=False)
+            if any(run in first and status in UNDER_WAY for run, status in pairs):
+                return False
+    return True
 
 
 def execute(

@@ -20,6 +20,7 @@ from stablib.experiments.jobs import Rows
 from stablib.network.classifier import margins, prepare
 from stablib.network.inputs import batches
 from stablib.network.isolation import isolated
+from stablib.resuming import in_parts
 from stablib.stability import measure_stability
 from stablib.training.data import Data, Split
 from stablib.training.loop import accuracy
@@ -92,12 +93,16 @@ def radius_grid_protocol(
     rows = []
     for name, split in data.splits.items():
         x = split.head(points).x
-        smallest = torch.cat([_smallest_radius(model, x[i], radii) for i in batches(x)])
+        smallest = _smallest_radii(model, x, radii)
         resolved = smallest.isfinite()
         row = {"split": name, "points": len(x), "unresolved": float((~resolved).float().mean())}
         row["capped"] = float(smallest.clamp(max=max(radii)).mean())
         rows.append(row | {"resolved_mean": float(smallest[resolved].mean())})
     return rows
+
+
+def _smallest_radii(model: nn.Module, x: Tensor, radii: Sequence[float]) -> Tensor:
+    return in_parts("Foolbox", batches(x), lambda i: _smallest_radius(model, x[i], radii), x)
 
 
 def _smallest_radius(model: nn.Module, x: Tensor, radii: Sequence[float]) -> Tensor:

@@ -106,6 +106,9 @@ PAPER_LAW = LawGrid(
     widths=(32, 64, 128, 256, 512, 1024),
     epochs=5000,
 )
+PAPER_VGGS = ComplexityGrid(
+    datasets=("cifar10", "cifar100"), seeds=THREE, certified_points=3, draw_subsets=True
+)
 PAPER_DECAYS = tuple(k / 1000 for k in range(1, 11))
 
 # Keyed by profile, then by the first notebook that uses the grid.
@@ -128,12 +131,8 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "01": ToyGrid(resolution=1500),
         "02": PAPER_LAW,
         "03": PAPER_MLPS,
-        "05": ComplexityGrid(
-            datasets=("cifar10", "cifar100"), certified_points=3, draw_subsets=True
-        ),
-        "06": DecayGrid(
-            datasets=("cifar10",), depths=(16, 19), decays=PAPER_DECAYS, draw_subsets=True
-        ),
+        "05": PAPER_VGGS,
+        "06": _ablation(PAPER_VGGS, datasets=("cifar10",), depths=(16, 19), decays=PAPER_DECAYS),
     },
 }
 

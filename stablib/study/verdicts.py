@@ -46,9 +46,11 @@ class Claim:
 
     @property
     def verdict(self) -> str:
-        if self.reason:
-            return "not tested"
-        return "supported" if self.low > 0 else "contradicted" if self.high < 0 else "inconclusive"
+        return "not tested" if self.reason else verdict_of(self.low, self.high)
+
+
+def verdict_of(low: float, high: float) -> str:
+    return "supported" if low > 0 else "contradicted" if high < 0 else "inconclusive"
 
 
 class Requirement(NamedTuple):

@@ -1,10 +1,13 @@
-"""One resumable training loop for both papers."""
+"""One resumable training loop, for both papers and for every other `Variant`."""
 
+import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -12,13 +15,17 @@ from torch.nn import functional as F
 from stablib.attacks.within_radius import Threat, ascend
 from stablib.network.fast_layers import tuned_for_gradients
 from stablib.network.inputs import batches
+from stablib.network.isolation import seeded
 from stablib.network.layers import Conv, Dense
-from stablib.network.tracing import read_chain
+from stablib.network.outputs import Logits, scores_in
+from stablib.network.tracing import UnsupportedModel, read_chain
 from stablib.training.data import Data, Split, crop_and_flip
-from stablib.training.optim import adam_and_muon, sam_backward
-from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
+from stablib.training.optim import sam_backward
+from stablib.training.runs import Run, VGGRun, batch_starts
+from stablib.training.variant import Variant
 
 RECIPE_VERSION = 1  # part of every run's key: raise it when a change here alters trained weights
+NUMBER = ":number"  # marks a slot of a checkpoint that was not a tensor
 
 History = list[dict[str, float]]
 
@@ -46,9 +53,17 @@ class Trainer:
     def finished(self) -> bool:
         if self.diverged or len(self.history) >= self.run.epochs:
             return True
-        if isinstance(self.run, MLPRun) and self.history:
-            return self.history[-1]["accuracy"] >= self.run.target_accuracy
-        return False
+        target = self.recipe.target_accuracy
+        return bool(target and self.history and self.history[-1]["accuracy"] >= target)
+
+    @functools.cached_property
+    def recipe(self) -> Variant:
+        return self.run.recipe
+
+    @functools.cached_property
+    def _threat(self) -> Threat:
+        low, high = self.train.x.aminmax()
+        return Threat(self.recipe.epsilon, box=(0, 1) if low >= 0 and high <= 1 else None)
 
     def epochs(self) -> Iterator[dict[str, float]]:
         """Train to the end, pausing after each epoch with its line of the history."""
@@ -58,23 +73,26 @@ class Trainer:
 
     def _epoch(self, epoch: int) -> dict[str, float]:
         started, x, y = time.perf_counter(), self.train.x, self.train.y
-        generator = torch.Generator(x.device).manual_seed(self.run.seed * 1_000_003 + epoch)
-        if isinstance(self.run, VGGRun):
-            self.optimisers[0].param_groups[0]["lr"] = self.run.rate(epoch)
+        generator = torch.Generator(x.device).manual_seed(seed := self.run.seed * 1_000_003 + epoch)
+        if schedule := self.recipe.schedule:
+            for group in (group for each in self.optimisers for group in each.param_groups):
+                first = group.setdefault("initial_lr", group["lr"])
+                group["lr"] = first * schedule(epoch, self.run.epochs)
         order = torch.randperm(len(x), generator=generator, device=x.device)
         total = x.new_zeros(())
-        for rows in order.tensor_split(list(batch_starts(len(x), self.run.batch_size)[1:])):
-            total += self.step(x[rows], y[rows], generator) * len(rows)
+        with seeded(seed + 1):  # for dropout, and whatever else a variant draws
+            for rows in order.tensor_split(list(batch_starts(len(x), self.run.batch_size)[1:])):
+                total += self.step(x[rows], y[rows], generator) * len(rows)
         line = self._summary(epoch + 1, float(total) / len(x))
         return line | {"seconds": time.perf_counter() - started}
 
     def _summary(self, epoch: int, loss: float) -> dict[str, float]:
         line = {"epoch": epoch, "loss": loss}
-        if isinstance(self.run, MLPRun):
+        if self.recipe.target_accuracy:
             line["accuracy"] = accuracy(self.model, self.train)
-        elif epoch in norm_epochs(self.run.epochs):
+        elif isinstance(self.run, VGGRun) and epoch in norm_epochs(self.run.epochs):
             line |= layer_norms(self.model, self.train.x[:2])
-        else:
+        elif epoch < self.run.epochs:
             return line
         # A last step can leave NaN in the weights and not in its loss.
         line["loss"] += 0 * float(sum(t.sum() for t in self.model.state_dict().values()))
@@ -83,19 +101,18 @@ class Trainer:
     @torch.enable_grad()
     def step(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """One update on one batch. Returns the loss without waiting for the device."""
-        run = self.run
-        if isinstance(run, VGGRun):
-            x = crop_and_flip(x, generator) if run.augment else x
-            x = x.contiguous(memory_format=torch.channels_last)
-            x = self._attacked(run, x, y, generator) if run.epsilon else x
+        recipe = self.recipe
+        x = crop_and_flip(x, generator) if recipe.augment else x
+        x = x.contiguous(memory_format=torch.channels_last) if recipe.channels_last else x
+        x = self._attacked(x, y, generator) if recipe.epsilon else x
         self.model.train()
 
         def loss() -> Tensor:
             with self._precision():
-                return F.cross_entropy(self.model(x), y)
+                return (recipe.loss or F.cross_entropy)(scores_in(self.model(x)), y).mean()
 
-        if isinstance(run, MLPRun) and run.sharpness != "none":
-            value = sam_backward(self.model, loss, run.rho, adaptive=run.sharpness == "asam")
+        if recipe.sam is not None:
+            value = sam_backward(self.model, loss, recipe.sam, recipe.adaptive)
         else:
             self.model.zero_grad()
             value = loss()
@@ -104,16 +121,18 @@ class Trainer:
             optimiser.step()
         return value.detach()
 
-    def _attacked(self, run: VGGRun, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-        """PGD against the model in evaluation mode, where BatchNorm folds away."""
-        chain = read_chain(self.model.eval(), x[:2], x.dtype)
+    def _attacked(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+        """PGD against the model in evaluation mode, where a chain's BatchNorm folds away."""
+        recipe, chain = self.recipe, None
+        with suppress(UnsupportedModel):
+            chain = read_chain(self.model.eval(), x[:2], x.dtype)
+        size, steps = recipe.step_size, recipe.attack_steps
+        size = 2.5 * recipe.epsilon / max(steps, 1) if size is None else size
         with self._precision():
-            # Autocast would convert the weights again at every step.
-            chain = tuned_for_gradients(chain).to(
-                torch.bfloat16 if run.mixed_precision else x.dtype
-            )
-            steps = run.step_size, run.attack_steps
-            return ascend(chain, x, y, Threat(run.epsilon), *steps, generator, self.compiled)
+            # Autocast would convert a chain's weights again at every step.
+            dtype = torch.bfloat16 if self.run.mixed_precision else x.dtype
+            scores = tuned_for_gradients(chain).to(dtype) if chain else Logits(self.model)
+            return ascend(scores, x, y, self._threat, size, steps, generator, self.compiled)
 
     def _precision(self) -> torch.autocast:
         device = self.train.x.device.type
@@ -123,7 +142,10 @@ class Trainer:
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
         for i, optimiser in enumerate(self.optimisers):
             for index, slots in optimiser.state_dict()["state"].items():
-                tensors |= {f"optimiser{i}/{index}/{slot}": value for slot, value in slots.items()}
+                for slot, value in slots.items():  # a user's optimiser may count in plain numbers
+                    if isinstance(value, int | float):
+                        slot, value = slot + NUMBER, torch.from_numpy(np.array(value))
+                    tensors |= {} if value is None else {f"optimiser{i}/{index}/{slot}": value}
         return tensors
 
     def restore(self, tensors: dict[str, Tensor], history: History) -> None:
@@ -132,9 +154,14 @@ class Trainer:
 
         self.model.load_state_dict(under("model/"))
         for i, optimiser in enumerate(self.optimisers):
-            parameters = optimiser.param_groups[0]["params"]
+            parameters = [p for group in optimiser.param_groups for p in group["params"]]
             state = {
-                index: {k: _laid_out_like(parameter, v) for k, v in slots.items()}
+                index: {
+                    k.removesuffix(NUMBER): v.item()
+                    if k.endswith(NUMBER)
+                    else _laid_out_like(parameter, v)
+                    for k, v in slots.items()
+                }
                 for index, parameter in enumerate(parameters)
                 if (slots := under(f"optimiser{i}/{index}/"))
             }
@@ -147,13 +174,18 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
     device = data.train.x.device
     train = data.train.to(device, run.dtype)
     model = run.build(tuple(train.x.shape[1:]), data.classes).to(device)
-    if not isinstance(run, VGGRun):
-        return Trainer(run, train, model, adam_and_muon(model, run.lr))
-    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    sgd = torch.optim.SGD(
-        model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay, foreach=True
+    if (recipe := run.recipe).channels_last:
+        model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if compiled:  # PyTorch compiles a function for eight models at most, and then stops
+        torch.compiler.reset()
+    made = (
+        recipe.optimiser(model)
+        if recipe.optimiser
+        else torch.optim.Adam(model.parameters(), run.lr)
     )
-    return Trainer(run, train, model, [sgd], compiled)
+    return Trainer(
+        run, train, model, list(made) if isinstance(made, Sequence) else [made], compiled
+    )
 
 
 def norm_epochs(epochs: int) -> set[int]:
@@ -171,7 +203,7 @@ def layer_norms(model: nn.Module, probe: Tensor) -> dict[str, float]:
 @torch.no_grad()
 def accuracy(model: nn.Module, split: Split) -> float:
     model.eval()
-    hits = [(model(split.x[i]).argmax(1) == split.y[i]).sum() for i in batches(split.x)]
+    hits = [(scores_in(model(split.x[i])).argmax(1) == split.y[i]).sum() for i in batches(split.x)]
     return int(torch.stack(hits).sum()) / len(split)
 
 

@@ -1,14 +1,20 @@
 """Everything that decides a trained model, as frozen values that key the run store."""
 
+import copy
+import functools
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
+from stablib.network.isolation import seeded
+from stablib.network.outputs import scores_in
 from stablib.training import models
 from stablib.training.data import DATASETS
+from stablib.training.optim import adam_and_muon
+from stablib.training.variant import Variant
 
 # Left out of a run's key while they are off, so that stored runs without them keep their keys.
 OPTIONAL_SETTINGS = {"draw_subset", "float64"}
@@ -18,6 +24,7 @@ OPTIONAL_SETTINGS = {"draw_subset", "float64"}
 class Run:
     kind: ClassVar[str]
     side: ClassVar[int | None] = None
+    redraws_weights: ClassVar[bool] = True
 
     dataset: str
     n: int | None = None  # training samples; None for all
@@ -32,7 +39,7 @@ class Run:
     draw_subset: bool = False  # the seed chooses the n samples too, instead of taking the first
 
     def __post_init__(self) -> None:
-        if self.dataset not in DATASETS:
+        if self.dataset not in DATASETS and not isinstance(self, VariantRun):
             raise ValueError(f"there is no data set {self.dataset!r}; choose from {list(DATASETS)}")
         self._require(depth=1, epochs=1, batch_size=2, seed=0)
         if self.float64 and self.mixed_precision:
@@ -61,13 +68,20 @@ class Run:
 
     def build(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         """The untrained model for this seed. The global random state is left as it was."""
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(self.seed)
+        with seeded(self.seed), torch.device("cpu"):
             model = self._architecture(sample_shape, classes).to(self.dtype)
-            for layer in model.modules() if self.float64 else ():
+            for layer in model.modules() if self.float64 and self.redraws_weights else ():
                 if isinstance(layer, nn.Linear | nn.Conv2d):
                     layer.reset_parameters()  # drawn in float32, the last bit depends on the CPU
             return model
+
+    @property
+    def recipe(self) -> Variant:
+        """What the training loop follows. It can be given to `compare` as it is."""
+        return Variant(self._at_width)
+
+    def _at_width(self, width: float, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
+        return replace(self, width=width)._architecture(sample_shape, classes)
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         raise NotImplementedError
@@ -100,6 +114,16 @@ class MLPRun(Run):
     def __str__(self) -> str:
         extra = "" if self.sharpness == "none" else f" {self.sharpness.upper()}"
         return f"MLP {self.depth}x{self.width}{extra} {self.dataset} seed {self.seed}"
+
+    @property
+    def recipe(self) -> Variant:
+        return Variant(
+            self._at_width,
+            optimiser=functools.partial(adam_and_muon, lr=self.lr),
+            sam=None if self.sharpness == "none" else self.rho,
+            adaptive=self.sharpness == "asam",
+            target_accuracy=self.target_accuracy,
+        )
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         return models.mlp(math.prod(sample_shape), self.width, self.depth, classes, self.batch_norm)
@@ -141,7 +165,29 @@ class VGGRun(Run):
         return "adversarial" if self.epsilon else "standard"
 
     def rate(self, epoch: int) -> float:
-        return self.lr * 0.1 ** ((epoch >= self.epochs / 2) + (epoch >= self.epochs * 3 / 4))
+        return self.lr * two_drops(epoch, self.epochs)
+
+    @property
+    def recipe(self) -> Variant:
+        return Variant(
+            self._at_width,
+            optimiser=self._sgd,
+            schedule=two_drops if type(self).rate is VGGRun.rate else self._own_schedule,
+            epsilon=self.epsilon,
+            step_size=self.step_size,
+            attack_steps=self.attack_steps,
+            augment=self.augment,
+            channels_last=True,
+        )
+
+    def _own_schedule(self, epoch: int, epochs: int) -> float:
+        return replace(self, epochs=epochs).rate(epoch) / self.lr
+
+    def _sgd(self, model: nn.Module) -> torch.optim.SGD:
+        decay = self.weight_decay
+        return torch.optim.SGD(
+            model.parameters(), self.lr, self.momentum, weight_decay=decay, foreach=True
+        )
 
     @property
     def tau(self) -> float:
@@ -152,6 +198,48 @@ class VGGRun(Run):
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         return models.vgg(self.depth, self.width, sample_shape[0], classes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariantRun(Run):
+    """A run of `compare`. `dataset` is empty if the data is the user's own."""
+
+    kind: ClassVar[str] = "variant"
+    redraws_weights: ClassVar[bool] = False  # that would undo the user's own initialisation
+
+    name: str  # in the key too, so that variants which differ unseen never share a run
+    variant: Variant = field(compare=False)
+    code: str  # its fingerprint
+    depth: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.name} width {self.width:g} seed {self.seed}"
+
+    def settings(self) -> dict[str, Any]:
+        kept = (item.name for item in fields(self) if item.name not in ("variant", "depth"))
+        return {"kind": self.kind} | {name: getattr(self, name) for name in kept}
+
+    @property
+    def recipe(self) -> Variant:
+        return self.variant
+
+    def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
+        model = self.variant.model(self.width, sample_shape, classes)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the variant built a {type(model).__name__}; return an nn.Module")
+        # A copy, or layers that the function closes over would carry their training on.
+        model = copy.deepcopy(model).to("cpu", self.dtype).eval()
+        with torch.no_grad():  # this also gives lazy layers their weights
+            scores = scores_in(model(torch.zeros(2, *sample_shape, dtype=self.dtype)))
+        if (shape := tuple(getattr(scores, "shape", ()))) != (2, classes):
+            raise ValueError(
+                f"for 2 samples the model must return shape (2, {classes}), not {shape}"
+            )
+        return model.train()
+
+
+def two_drops(epoch: int, epochs: int) -> float:
+    return 0.1 ** ((epoch >= epochs / 2) + (epoch >= epochs * 3 / 4))
 
 
 def batch_starts(samples: int, batch_size: int) -> range:

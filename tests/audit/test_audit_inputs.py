@@ -6,8 +6,10 @@ import shlex
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -15,8 +17,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 import stablib
+from stablib.audit import figures
 from stablib.audit.case import open_case
+from stablib.audit.findings import examine, per_class
 from stablib.audit.options import read_options
+from stablib.lab import plots
 
 FACTORIES = """
 from torch import nn
@@ -81,6 +86,7 @@ CHECKPOINTS = {
         "model": {"state_dict": s},
         "rng": torch.ones(2),
     },
+    "bookkeeping.pt": lambda s: {"model": s, "rng": np.random.get_state(), "log": Path("runs")},
     "weights.safetensors": lambda s: prefixed(s, "_orig_mod."),
 }
 
@@ -246,6 +252,10 @@ SPREADSHEETS = {
     "windows": CLEAN.replace("a,", "é,").encode("cp1252"),
     "no header": b"0,1.5,-2,1234.25\n1,0.25,3,0.4e1\n",
     "pandas": b",0,1,2,target\n0,1.5,-2,1234.25,0\n1,0.25,3,4,1\n",
+    "spaces": b"  a   b  c label\n1.5  -2 1234.25   0\n0.25  3  4 1\n",
+    "a preamble with numbers": b"Rows:,2\nExported 2024\n" + CLEAN.encode(),
+    "a repeated header": CLEAN.replace("\n0.25", "\na,b,c,label\n0.25").encode(),
+    "a class called target": b"a,b,c,label\n1.5,-2,1234.25,digit\n0.25,3,4,target\n",
     "named classes": b"kind,a,b,c\nbenign,1.5,-2,1234.25\nmalign,0.25,3,4\n",
 }
 
@@ -265,6 +275,9 @@ def test_spreadsheets(name, folder):
         ("a;b;c;label\n1,234;2;3;0\n", "line 2 .*--decimal"),
         ("a,b,c,d\n0,1,2,1\n1,5,6,0\n", "--label-column"),
         ("a,b,c,label\n", "no rows"),
+        (CLEAN.replace("1.5,-2,1234.25", "NA,NA,NA"), "line 2 .*'NA' in column 'a'.*column 'c'"),
+        (CLEAN.replace("1.5,-2,1234.25", ",,"), "line 2 .* column 'a'"),
+        ("?,?,?,cat\n1,5,3,dog\n2,2,7,cat\n", "line 1 .*'\\?' in column '1'"),
     ],
 )
 def test_spreadsheets_that_cannot_be_read(text, message, folder):
@@ -313,3 +326,149 @@ def test_normalisation_is_part_of_the_model(trained):
 def test_mistakes_are_named(values, message):
     with pytest.raises(ValueError, match=message):
         case(**values)
+
+
+ROWS = "0.1,0.5,0.2\n0.7,0.3,0.9\n0.4,0.8,0.6\n"
+
+
+@pytest.mark.parametrize("first", ["400,410,420", "1,2,3", "401.5,407,422.25"])
+def test_a_header_of_numbers_is_never_taken_for_a_sample(first):
+    Path("data.csv").write_text(f"{first}\n{ROWS}")
+    with pytest.raises(ValueError, match="--header"):
+        case(model="nets.py:tabular", data="data.csv")
+    for answer, count in (("yes", 3), ("no", 4)):
+        assert case(model="nets.py:tabular", data="data.csv", header=answer).test.total == count
+
+
+def test_lines_that_are_left_out_are_counted():
+    Path("data.csv").write_bytes(SPREADSHEETS["a preamble with numbers"])
+    notes = " ".join(case(model="nets.py:tabular", data="data.csv").notes)
+    assert "2 title lines" in notes and "Exported 2024" in notes
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names", "flag"),
+    [
+        ("cp1251", ["кошка", "собака"], None),
+        ("cp1252", ["bénin", "sévère"], None),
+        ("cp1252", ["groß", "kühl"], None),
+        ("utf-8", ["犬", "猫"], None),
+        ("utf-8", ["bénin", "sévère"], None),
+        ("shift_jis", ["犬", "猫"], "shift_jis"),
+    ],
+)
+@pytest.mark.parametrize("repeats", [1, 400])
+def test_class_names_keep_their_letters(encoding, names, flag, repeats):
+    rows = f"1.5,-2,7,{names[0]}\n0.25,3,4,{names[1]}\n" * repeats
+    Path("data.csv").write_text(f"a,b,c,label\n{rows}", encoding=encoding)
+    opened = case(model="nets.py:tabular", data="data.csv", encoding=flag)
+    assert opened.test.class_names == names and any("--encoding" in n for n in opened.notes)
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet", "npy"])
+def test_other_tables(suffix):
+    table = pd.read_csv(io.StringIO(CLEAN))
+    save = {"xlsx": table.to_excel, "parquet": table.to_parquet}
+    save.get(suffix, lambda name: np.save(name, table.iloc[:, :3]))(f"data.{suffix}")
+    test = case(model="nets.py:tabular", data=f"data.{suffix}").test
+    assert test.x.tolist() == [[1.5, -2, 1234.25], [0.25, 3, 4]]
+    assert test.y is None if suffix == "npy" else test.y.tolist() == [0, 1]
+
+
+GREY = np.linspace(0, 1, 256).reshape(16, 16)
+WIDE = (65535 * GREY).round()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "flags"),
+    [
+        ("a.pgm", WIDE.astype("<u2"), {}),
+        ("a.png", WIDE.astype("<u2"), {"resize": 16}),
+        ("a.tif", WIDE.astype(">u2"), {}),
+        ("a.tif", GREY.astype("f4"), {}),
+        ("a.tif", WIDE.astype("i4"), {"scale": 65535}),
+        (
+            "a.png",
+            np.dstack([0 * GREY, 255 * (1 - GREY)]).round().astype("u1"),
+            {"background": "white"},
+        ),
+    ],
+)
+def test_deep_and_transparent_images(name, values, flags):
+    Path("images").mkdir()
+    Image.fromarray(values).save(f"images/{name}")
+    for flag in flags.keys() - {"resize"}:
+        with pytest.raises(ValueError, match=f"--{flag}"):
+            case(model="nets.py:grey", data="images")
+    x = case(model="nets.py:grey", data="images", **flags).test.x
+    assert np.allclose(x[0, 0], GREY, atol=1e-4)
+
+
+def test_nothing_in_a_folder_vanishes_uncounted(folder):
+    for name in ("images/0/a.png", "images/0/b.jfif", "images/1/c.avif", "elsewhere/d.png"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(NHWC[0]).save(name)
+    Path("images/2").symlink_to(folder / "elsewhere")
+    Path("images/empty").mkdir()
+    Path("images/1/e.heic").touch()
+    opened = case(data="images")
+    assert opened.test.y.tolist() == [0, 0, 1, 2]
+    assert all(name in " ".join(opened.notes) for name in ("1/e.heic", "skipped: empty"))
+    Path("elsewhere/up").symlink_to(folder / "images")
+    with pytest.raises(ValueError, match="links back"):
+        case(data="images")
+
+
+def rewritten(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, change(name, content))
+
+
+def test_a_checkpoint_from_numpy_1(trained):
+    torch.save({"model": trained.state_dict(), "best": np.float32(1), "all": np.ones(2)}, "w.pt")
+    rewritten("w.pt", lambda _, content: content.replace(b"numpy._core.", b"numpy.core."))
+    assert torch.equal(case(weights="w.pt").subjects[0].model.eval()(X), trained(X))
+
+
+def test_a_newer_pickle_protocol_gets_the_line_that_converts_it(trained):
+    torch.save({"weights": trained.state_dict(), "epoch": 3}, "w.pt", pickle_protocol=4)
+    with pytest.raises(ValueError, match="convert") as refusal:
+        case(weights="w.pt")
+    line = shlex.split(str(refusal.value).splitlines()[-1])
+    subprocess.run([sys.executable, *line[1:]], check=True)
+    assert torch.equal(case(weights="w_weights.pt").subjects[0].model.eval()(X), trained(X))
+
+
+def test_a_flag_chooses_between_two_sets_of_weights(trained):
+    state = trained.state_dict()
+    torch.save(
+        {"state_dict": {k: 0 * v for k, v in state.items()}, "state_dict_ema": state}, "w.pt"
+    )
+    assert "'state_dict', and not those at ['state_dict_ema']" in case(weights="w.pt").notes[0]
+    chosen = case(weights="w.pt", weights_key="state_dict_ema").subjects[0].model
+    assert torch.equal(chosen.eval()(X), trained(X))
+
+
+def test_models_that_cannot_be_loaded_get_the_real_cause(trained):
+    Path("model.onnx").write_bytes(b"\x08\x07\x12\x07pytorch")
+    with pytest.raises(ValueError, match=r"ONNX.*torch\.export"):
+        case(model="model.onnx")
+    if not torch.cuda.is_available():
+        torch.export.save(torch.export.export(trained, (X,)), "m.pt2")
+        rewritten("m.pt2", lambda n, c: c.replace(b'"cpu"', b'"cuda"') if "json" in n else c)
+        with pytest.raises(ValueError, match="exported on a GPU"):
+            case(model="m.pt2")
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_that_the_font_lacks_become_numbers():
+    opened = case(classes=["犬", "猫", "bird"])
+    found = examine(opened, opened.subjects[0])
+    brackets = figures.class_brackets(table := per_class(opened, found))
+    labels = {label.get_text() for label in brackets.axes[0].get_yticklabels()}
+    assert labels == {"class 0", "class 1", "bird"} and "犬" in set(table["class"])
+    for figure in (brackets, figures.least_stable(opened, found)):
+        plots.show(figure, "模型.pt", "データ.npz")

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import wait_until
 
+from stablib.attacks import within_radius
 from stablib.cli import main
 from stablib.experiments import jobs as experiments
 from stablib.experiments.jobs import Job, Measurement
@@ -253,3 +254,54 @@ def test_a_store_of_format_1_still_opens(tmp_path, capfd):
     for job in (Job(run, store, tmp_path, ACCURACIES) for run in runs):
         assert work(capfd, job) == ""
         assert job.stored_rows() == measurements.accuracies(job.entry.model(), job.data)
+
+
+def test_an_edited_number_is_measured_again(job, capfd):
+    work(capfd, job)
+    rows, (path,) = job.stored_rows(), job.entry.folder.glob("measurements/*.json")
+    write_json(path, read_json(path) | {"rows": [rows[0] | {"test_accuracy": 0.999}]})
+    assert "measuring" in work(capfd, job) and job.stored_rows() == rows
+
+
+def test_a_long_measurement_goes_on_where_it_was_stopped(job, capfd, monkeypatch):
+    run = VGGRun(dataset="mnist5k", n=20, width=1 / 32, epochs=1)
+    attack = Measurement(measurements.gaps_and_norms, {"epsilon": 0.1, "steps": 1, "points": 12})
+    whole, stopped = (
+        replace(job, run=run, measurement=attack, store=open_store(job.data_dir / name))
+        for name in "ab"
+    )
+    monkeypatch.setattr(within_radius, "batches", lambda x: (slice(i, i + 3) for i in (0, 3, 6, 9)))
+    work(capfd, whole)
+    true, calls = within_radius.ascend, []
+
+    def limited(*given):
+        calls.append(1)
+        if len(calls) % 4 == 0:  # so no attempt gets through all eight parts
+            raise KeyboardInterrupt
+        return true(*given)
+
+    monkeypatch.setattr(within_radius, "ascend", limited)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            work(capfd, stopped)
+    work(capfd, stopped)
+    assert stopped.stored_rows() == whole.stored_rows() is not None and len(calls) == 8 + 2
+    assert [path.suffix for path in (stopped.entry.folder / "measurements").iterdir()] == [".json"]
+
+
+def test_a_subclass_has_a_key_of_its_own(job, capfd):
+    def subclass(activation):
+        class Mine(MLPRun):
+            def _architecture(self, sample_shape, classes):
+                return torch.nn.Sequential(
+                    super()._architecture(sample_shape, classes), activation()
+                )
+
+        return replace(job, run=Mine(**vars(MLP)))
+
+    mine = subclass(torch.nn.Tanh)
+    work(capfd, mine)
+    assert mine.problem() is None and job.entry.status() == "new"
+    assert subclass(torch.nn.Tanh).entry == mine.entry != subclass(torch.nn.ELU).entry
+    with pytest.raises(ValueError, match="your own code"):
+        mine.entry.model()

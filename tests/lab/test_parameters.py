@@ -45,6 +45,7 @@ def test_command_line_text_is_parsed():
         (["03", "-p", "widths", "30000"], "over 1,000,000,000 weights"),
         (["02", "-p", "draws", "1000000000000"], "at most 10,000,000"),
         (["-p", "workers", "100000"], "at most 512"),
+        (["--only", "headlines"], "Did you mean 'headline'"),
         (["09"], "no step '09'"),
         (["--device", f"cuda:{torch.cuda.device_count()}"], "Use device 'cpu'"),
         (["--redraw"], "no results"),
@@ -59,7 +60,7 @@ def test_bad_commands_fail_before_any_work(arguments, message, tmp_path, capsys)
 
 def test_the_paper_profile_is_the_papers_protocol():
     mlps, vggs = GRIDS["paper"]["03"].main_runs(), GRIDS["paper"]["05"].runs()
-    assert len(mlps) == (5 + 4) * 2 * 5 and len(vggs) == 2 * 4 * 5 * 2
+    assert len(mlps) == (5 + 4) * 2 * 5 and len(vggs) == 2 * 4 * 5 * 2 * 3
     assert {(run.dataset, run.sharpness) for run in mlps} == {("mnist", "sam"), ("cifar10", "none")}
     assert {(run.epochs, run.lr, run.weight_decay, run.width) for run in vggs} == {
         (200, 0.1, 5e-4, 1)
@@ -111,7 +112,9 @@ def test_dry_run_needs_no_data_and_writes_nothing(tmp_path, capsys):
         == 0
     )
     listing = capsys.readouterr().out
-    assert listing.count("needs download") == 20 and "20 runs, 0 stored" in listing
+    assert listing.count("needs download") == 60 and "60 runs, 0 stored" in listing
+    assert listing.split()[5] == "headline" and "measuring" in listing
+    assert "Warning: in notebook 05, the claim across depths needs two depths" in listing
     assert not list(tmp_path.iterdir())
 
 

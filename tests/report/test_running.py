@@ -152,7 +152,7 @@ def test_all_mathematics_renders(path):
 
 
 def test_the_readme_example(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    example, _ = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(example, names := {})
     assert len(example.strip().splitlines()) == 5 and "S(f) in [" in capsys.readouterr().out
     assert 0 < names["result"].lower <= names["result"].upper

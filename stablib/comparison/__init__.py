@@ -1,0 +1,1 @@
+"""A user's own variants, trained, measured and judged."""

@@ -1,0 +1,177 @@
+"""Machines that we do not have, emulated. Nothing here shows that CUDA, MPS or Slurm works."""
+
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ATTACKED, lin, nine_samples, wait_until
+from torch import nn
+
+import stablib
+from stablib.attacks import within_radius
+from stablib.experiments import slurm, workers
+from stablib.experiments.jobs import Job
+from stablib.experiments.store import open_store
+from stablib.lab.session import checked_lab
+from stablib.training.loop import start_training
+from stablib.training.optim import has_bfloat16
+from stablib.training.runs import MLPRun
+
+RUN = MLPRun(dataset="noisy_sphere", n=20, depth=1, width=2, epochs=1)
+
+
+def test_foolbox_imports_without_git(tmp_path):
+    bare = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")} | {
+        "PATH": str(tmp_path)
+    }
+    subprocess.run([sys.executable, "-c", "import stablib, foolbox"], env=bare, check=True)
+
+
+@pytest.mark.parametrize(
+    "fault", ["The NVIDIA driver on your system is too old", "no kernel image"]
+)
+def test_a_gpu_that_cannot_be_used(fault, monkeypatch, tmp_path, capfd):
+    true = torch.ones
+
+    def is_available():
+        if "driver" in fault:
+            warnings.warn(f"CUDA initialization: {fault}", stacklevel=1)
+        return "driver" not in fault
+
+    def ones(*shape, device=None, **rest):
+        if device == "cuda":
+            raise RuntimeError(fault)
+        return true(*shape, device=device, **rest)
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch, "ones", ones)
+    workers.gpu_fault.cache_clear()
+    try:
+        for values in ({"profile": "paper"}, {"device": "cuda"}):
+            with pytest.raises(ValueError, match=fault):
+                checked_lab("03", values)
+        monkeypatch.undo()  # the answer is kept
+        checked_lab("03", {"store_dir": str(tmp_path)}).complete([RUN])
+        assert fault in next(x for x in capfd.readouterr().err.splitlines() if "on cpu" in x)
+    finally:
+        workers.gpu_fault.cache_clear()
+
+
+def test_a_card_that_only_emulates_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation
+    )
+    assert not has_bfloat16(torch.device("cuda"))
+
+
+def test_a_recurrent_layer_is_put_in_the_mode_that_cudnn_can_differentiate():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(2, 3, 2, dropout=0.5, batch_first=True)
+
+        def forward(self, x):
+            assert self.lstm.training or not x.requires_grad
+            return self.lstm(x)[0][:, -1]
+
+    x = torch.rand(3, 4, 2)
+    assert (stablib.pgd(Recurrent(), x, [0] * 3, epsilon=0.1, step_size=0.1, steps=1) != x).any()
+
+
+def test_a_model_on_mps_is_measured_on_the_cpu():
+    class OnMPS(nn.Sequential):
+        moved = False
+
+        def parameters(self):
+            return (
+                super().parameters()
+                if self.moved
+                else [SimpleNamespace(device=torch.device("mps"))]
+            )
+
+        def cpu(self):
+            self.moved = True
+            return self
+
+    model = OnMPS(lin())
+    result = stablib.measure_stability(model, torch.tensor([[0.5, 1]]))
+    assert result.lower == pytest.approx(0.5) and not model.moved
+
+
+def test_each_run_is_compiled(monkeypatch):
+    graphs = []
+    loss = torch.compile(within_radius.log_odds_against, backend=lambda g, _: graphs.append(g) or g)
+    monkeypatch.setattr(within_radius, "_compiled_loss", lambda _: loss)
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    data = nine_samples()
+    for depth in (11, 13):
+        before = len(graphs)
+        trainer = start_training(replace(ATTACKED, depth=depth), data, compiled=True)
+        trainer.step(data.train.x, data.train.y, torch.Generator())
+        assert len(graphs) > before
+
+
+def test_a_slurm_job_that_fails_before_its_work_gives_its_own_exception(tmp_path, monkeypatch):
+    task = SimpleNamespace(
+        job_id="7_0",
+        paths=SimpleNamespace(result_pickle=tmp_path, stderr="7_0_log.err"),
+        stderr=lambda: "Traceback\nModuleNotFoundError: No module named 'torch'\n",
+    )
+    executor = SimpleNamespace(update_parameters=dict, map_array=lambda *_: [task])
+    monkeypatch.setattr(slurm.submitit, "SlurmExecutor", lambda *_, **__: executor)
+    with pytest.raises(RuntimeError, match="No module named 'torch'"):
+        slurm.run_on_slurm([Job(RUN, open_store(tmp_path), tmp_path)], "cpu", {})
+
+
+def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.raises(ValueError, match=r"cannot lock.*--store"):
+        open_store(tmp_path)
+
+
+def test_ctrl_c_gives_the_message_alone(tmp_path):
+    program = "import signal, sys; signal.signal(2, signal.default_int_handler); "
+    program += "from stablib.cli import main; sys.exit(main())"
+    arguments = "run 03 -p widths 1 -p depths 2 -p epochs 9999 --workers 2 --out o --store s"
+    with subprocess.Popen(
+        [sys.executable, "-c", program, *arguments.split()],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        wait_until(lambda: any(tmp_path.glob("s/runs/*/run.json")))
+        os.killpg(process.pid, signal.SIGINT)
+        lines = process.communicate(timeout=60)[1].splitlines()
+    said = [line for line in lines if not line.startswith("[stablib]")]
+    assert process.returncode == 130 and said == ["stablib: interrupted; the same command resumes"]
+
+
+@pytest.mark.parametrize("machine", ["reaches the index", "does not", "has a driver"])
+def test_the_cpu_build_is_tried_first_and_never_needed(machine, tmp_path):
+    if sys.platform != "linux" or Path("/dev/nvidiactl").exists():
+        pytest.skip("the choice is made on Linux without a driver")
+    (tools := tmp_path / "bin").mkdir()
+    fails = "case $* in *index-url*) exit 1;; esac" * (machine == "does not")
+    scripts = {"pip": f'echo "$*" >>{tmp_path}/log\n{fails}', "uname": "echo Linux", "touch": ""}
+    for name, body in (scripts | ({"nvidia-smi": ""} if "driver" in machine else {})).items():
+        (tools / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tools / name).chmod(0o755)
+    command = [shutil.which("make"), f"VENV={tmp_path}", "PYTHON=touch", f"{tmp_path}/.installed"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env={"PATH": str(tools)}, check=True)
+    *first, last = (tmp_path / "log").read_text().splitlines()
+    assert "--editable" in last and len(first) == (machine != "has a driver")

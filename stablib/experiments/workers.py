@@ -3,7 +3,6 @@
 import functools
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -81,7 +80,9 @@ def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
     with ExitStack() as stack:
         workers = []
         for device in devices:
-            worker = subprocess.Popen([*command, str(device), str(threads)], stdin=subprocess.PIPE)
+            # A session of its own keeps Ctrl-C for the parent, which stops it and says so.
+            own = [*command, str(device), str(threads)]
+            worker = subprocess.Popen(own, stdin=subprocess.PIPE, start_new_session=True)
             stack.callback(worker.communicate)
             stack.callback(worker.kill)
             workers.append(worker)
@@ -107,7 +108,6 @@ def _work(jobs: Sequence[Job], device: torch.device) -> None:
 
 
 def _worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops it, and says so
     device, jobs = torch.device(sys.argv[1]), cloudpickle.load(sys.stdin.buffer)
     torch.set_num_threads(int(sys.argv[2]))
     if device.type == "cuda":

@@ -155,7 +155,8 @@ def execute(
 def _own_kernel(environment: Mapping[str, str]) -> Iterator[None]:
     """Put this Python first under the name python3, ahead of any that the user has installed."""
     launch = [sys.executable, "-Xfrozen_modules=off", "-m", "ipykernel_launcher"]
-    launch += ["--IPKernelApp.log_level=ERROR", "-f", "{connection_file}"]
+    launch += ["--IPKernelApp.log_level=CRITICAL"]  # on Ctrl-C it would log its closed sockets
+    launch += ["-f", "{connection_file}"]
     spec = {"argv": launch, "language": "python", "display_name": "Python 3"}
     before = dict(os.environ)
     with tempfile.TemporaryDirectory() as folder:

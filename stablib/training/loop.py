@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from stablib.attacks.within_radius import Threat, ascend
 from stablib.network.fast_layers import tuned_for_gradients
-from stablib.network.inputs import batches
+from stablib.network.inputs import Box, batches
 from stablib.network.isolation import seeded
 from stablib.network.layers import Conv, Dense
 from stablib.network.outputs import Logits, scores_in
@@ -44,6 +44,7 @@ class Trainer:
     optimisers: list[torch.optim.Optimizer]
     compiled: bool = False
     history: History = field(default_factory=list)
+    box: Box = (0, 1)  # of the attack
 
     @property
     def diverged(self) -> bool:
@@ -59,11 +60,6 @@ class Trainer:
     @functools.cached_property
     def recipe(self) -> Variant:
         return self.run.recipe
-
-    @functools.cached_property
-    def _threat(self) -> Threat:
-        low, high = self.train.x.aminmax()
-        return Threat(self.recipe.epsilon, box=(0, 1) if low >= 0 and high <= 1 else None)
 
     def epochs(self) -> Iterator[dict[str, float]]:
         """Train to the end, pausing after each epoch with its line of the history."""
@@ -132,7 +128,16 @@ class Trainer:
             # Autocast would convert a chain's weights again at every step.
             dtype = torch.bfloat16 if self.run.mixed_precision else x.dtype
             scores = tuned_for_gradients(chain).to(dtype) if chain else Logits(self.model)
-            return ascend(scores, x, y, self._threat, size, steps, generator, self.compiled)
+            return ascend(
+                scores,
+                x,
+                y,
+                Threat(recipe.epsilon, box=self.box),
+                size,
+                steps,
+                generator,
+                self.compiled,
+            )
 
     def _precision(self) -> torch.autocast:
         device = self.train.x.device.type
@@ -183,9 +188,9 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
         if recipe.optimiser
         else torch.optim.Adam(model.parameters(), run.lr)
     )
-    return Trainer(
-        run, train, model, list(made) if isinstance(made, Sequence) else [made], compiled
-    )
+    optimisers = list(made) if isinstance(made, Sequence) else [made]
+    are_pixels = bool(train.x.min() >= 0 and train.x.max() <= 1)
+    return Trainer(run, train, model, optimisers, compiled, box=(0, 1) if are_pixels else None)
 
 
 def norm_epochs(epochs: int) -> set[int]:

@@ -24,7 +24,7 @@ CUTS |= {"05": VGGS, "06": VGGS | {"sizes": [8]}}
 @pytest.fixture
 def made_up(monkeypatch, tmp_path):
     def download(name, folder, train):
-        facts, generator = data.DATASETS[name], torch.Generator().manual_seed(train)
+        facts, generator = data.DATASETS[name], torch.Generator().manual_seed(int(train))
         y = torch.arange(200) % facts.classes
         x = torch.rand(facts.classes, *facts.shape, generator=generator)[y]
         return data.Split((x + torch.rand(x.shape, generator=generator)) / 2, y)

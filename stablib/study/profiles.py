@@ -60,22 +60,21 @@ CPU_MLPS = MLPGrid(
 )
 CPU_VGGS = ComplexityGrid(
     datasets=("cifar10", "cifar100_subset"),
-    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (500, 1000, 2000)}},
-    per_depth={depth: {"sizes": (2000,), "epochs": 250} for depth in (13, 16, 19)},
+    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (200, 500, 1000)}},
+    per_depth={depth: {"sizes": (500,), "epochs": 250} for depth in (13, 16, 19)},
     seeds=THREE,
     width=0.25,
-    sizes=(500, 2000, 10_000),
+    sizes=(500, 1000, 10_000),
     step_size=4 / 255,
     attack_steps=3,
     points=2000,
     other_points=500,
-    certified_points=3,
     strong_points=500,
     draw_subsets=True,
     least_tau=4,
-    map_sizes=(500, 2000),
+    map_sizes=(250, 1000),
     map_taus=(0.02, 4),
-    map_steps=1600,
+    map_steps=800,
     map_short_recipe=True,
 )
 CPU_DECAY = _ablation(
@@ -83,10 +82,10 @@ CPU_DECAY = _ablation(
     datasets=("cifar10",),
     per_dataset={},
     depths=(11,),
-    sizes=(2000,),
+    sizes=(1000,),
     points=500,
-    weight_decay=3e-3,  # the least of the paper's values that reaches τ = 4 in these steps
-    decays=(3e-3, 6e-3, 9e-3, 1e-2),
+    weight_decay=5e-3,  # the least of the paper's values that reaches τ = 4 in these steps
+    decays=(5e-3, 7e-3, 1e-2),
 )
 
 PAPER_MLPS = MLPGrid(

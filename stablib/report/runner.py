@@ -56,7 +56,7 @@ def plan(steps: Sequence[str], values: Mapping[str, Any]) -> list[Lab]:
         if step not in (*CHAIN, "benchmark"):
             raise ValueError(
                 f"there is no step {step!r}; choose from {', '.join(CHAIN)} and benchmark "
-                "(notebook 07 runs as `stablib audit`)"
+                "(notebook 07 runs as `stablib audit`, and 08 is for copying: `make lab` opens it)"
             )
     if values.get("redraw") and steps is CHAIN:  # the notebooks that have got anywhere
         out = Lab("", overridden(Settings(), values), Grid()).out_dir

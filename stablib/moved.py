@@ -42,7 +42,7 @@ MOVED = {
     "rademacher": "bounds.rademacher",
     "rearranged": "network.fast_layers",
     "reference": "study.reference",
-    "report": "report.pages",
+    "report": "report.pages report.notebooks",
     "runner": "report.runner",
     "slurm": "experiments.slurm",
     "specs": "training.runs",

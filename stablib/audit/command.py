@@ -17,7 +17,8 @@ def run_audit(out: Path, values: dict[str, Any]) -> Path:
     if any(out.glob("0[1-6]_*.ipynb")):
         raise ValueError(f"{out} holds the report of `stablib run`; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
-    execute(notebook_path("07"), out / "audit.ipynb", values, {"STABLIB_OUT": str(out)})
+    folders = {"STABLIB_OUT": str(out)}
+    execute(notebook_path("07"), out / "audit.ipynb", values, folders, out / "exports")
     notebook = nbformat.read(out / "audit.ipynb", as_version=4)
     write_page(out / "index.html", notebook, "Robustness audit", code=False)
     return out / "index.html"

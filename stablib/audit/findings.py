@@ -18,7 +18,8 @@ from stablib.bounds.result import Bound, standard_error
 from stablib.certificates.error import affordable_rows, certified_error
 from stablib.certificates.lipschitz import METHODS, chain_bound
 from stablib.certificates.norms import model_norms
-from stablib.files import write_atomically
+from stablib.lab.exports import FORMULA_STARTS as FORMULA_STARTS  # released here too
+from stablib.lab.exports import write_csv
 from stablib.network.classifier import margins, prepare
 from stablib.network.gradients import gradients_for
 from stablib.network.inputs import checked_labels
@@ -27,8 +28,6 @@ from stablib.network.tracing import UnsupportedModel
 from stablib.progress import working
 from stablib.stability import Stability, measure_stability
 from stablib.study.measurements import percentile
-
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True)
@@ -220,11 +219,4 @@ def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
 
 def write_samples(case: Case, findings: Sequence[Findings]) -> None:
     table = pd.concat(sample_table(case, each) for each in findings)
-    for column in table.select_dtypes(exclude=["number", "bool"]):
-        # A spreadsheet would run such a name as a formula; the apostrophe keeps it text.
-        table[column] = [
-            "'" + v if v.lstrip(" ").startswith(FORMULA_STARTS) else v for v in table[column]
-        ]
-    write_atomically(
-        case.out_dir / "samples.csv", table.to_csv(index=False).encode(errors="replace")
-    )
+    write_csv(case.out_dir / "samples.csv", table)

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from stablib.lab import exports
 from stablib.study.verdicts import Claim
 
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
@@ -48,7 +49,7 @@ def use_theme() -> None:
 
 def panels(columns: int, rows: int = 1, height: float = 3.1, **options: Any) -> tuple[Figure, Any]:
     """A figure of the page's width and a flat array of its axes."""
-    size = (9.6 if columns > 1 else 6.4, height * rows + 0.6)
+    size = (9.6 if columns > 1 else 6.4, height * rows + 0.3)
     figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
     return figure, np.ravel(axes)
 
@@ -96,20 +97,33 @@ def columns(
 
 
 def show(figure: Figure, title: str, note: str) -> None:
-    """Display a figure under the question that it answers, with its data, scale and seeds below."""
-    caption(figure, title, note)
+    """Display a figure, and below it the question that it answers, its data, scale and seeds."""
+    finish(figure)
     content, metadata = as_output(figure, title, note)
+    if path := exports.free_path(exports.slug(title), ".pdf"):
+        caption(figure, "", note)
+        exports.write_pdf(path, figure)
+    metadata["stablib"] = {"note": note} | ({"file": path.name} if path else {})
     display(content, raw=True, metadata=metadata)
+    heading = title if title.endswith("?") else f"{title}."
+    markup = f"<p><b>{html.escape(heading)}</b> <small>{html.escape(note)}</small></p>"
+    below = {"text/html": markup, "text/plain": note}
+    display(below, raw=True, metadata={"stablib": {"is_caption": True}})
 
 
 def caption(figure: Figure, title: str, note: str) -> None:
-    """Finish a figure, and take it from pyplot, which would show it a second time."""
-    _share_legend(figure)
+    """Write them into a figure that will travel alone."""
     width = figure.get_figwidth()
-    heading = textwrap.fill(legible(title), int(width * 9))
-    figure.suptitle(heading, fontweight="bold", x=0.01, ha="left", parse_math=False)
-    below = textwrap.fill(legible(note), int(width * 16))
+    if heading := textwrap.fill(legible(title), int(width * 9)):
+        figure.suptitle(heading, fontweight="bold", x=0.01, ha="left", parse_math=False)
+    below = textwrap.fill(legible(note), int(width * 15))
     figure.supxlabel(below, fontsize=8, color="0.35", x=0.01, ha="left", parse_math=False)
+    finish(figure)
+
+
+def finish(figure: Figure) -> None:
+    """Lay a figure out, and take it from pyplot, which would show it a second time."""
+    _share_legend(figure)
     figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.06)
     if any(axes.get_aspect() != "auto" for axes in figure.axes):
         figure.draw_without_rendering()  # axes of fixed shape settle only on a second pass
@@ -159,7 +173,10 @@ def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
     table = table.rename_axis(columns=None)  # a pivot's name would head an empty column
     with pd.option_context("display.max_colwidth", None):
         markup, text = table.to_html(border=0, **options), table.to_string(**options)
-    display({"text/html": markup, "text/plain": text}, raw=True)
+    if path := exports.free_path("table", ".csv"):
+        exports.write_csv(path, table)
+    metadata = {"stablib": {"file": path.name}} if path else {}
+    display({"text/html": markup, "text/plain": text}, raw=True, metadata=metadata)
 
 
 def state(sentence: str, warning: bool = False) -> None:

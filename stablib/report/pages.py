@@ -1,34 +1,35 @@
-"""Executed notebooks as self-contained HTML: no scripts, no fonts and no requests."""
+"""A folder of executed notebooks and tables as pages: no scripts, no fonts and no requests."""
 
-import copy
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import mistune
 import nbformat
 import pandas as pd
-from latex2mathml.converter import convert
-from nbconvert import HTMLExporter
 from pygments.formatters import HtmlFormatter
 
 from stablib.files import read_json, write_atomically
-from stablib.progress import without_progress
+from stablib.report import latex
+from stablib.report.explorer import explorers
+from stablib.report.notebooks import Body, markdown_to_html, rendered
+from stablib.report.overview import findings
 from stablib.study.claims import claims_table
 from stablib.study.tables import SETTLED, describe_scale, known_results
 from stablib.study.verdicts import RULE
 
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("stablib.report"), autoescape=True)
-# nbconvert's plain cells, with the parameters and the code for figures and tables folded away.
-CELLS = """{% extends "base.html.j2" %}
-{% block input_group %}
-{% set summary = {"parameters": "Default parameters", "folded": "Code for the figure or table",
-    "injected-parameters": "Parameters of this run"} %}
-{% for tag in cell.metadata.tags if tag in summary %}
-<details><summary>{{ summary[tag] }}</summary>{{ super() }}</details>
-{% else %}{{ super() }}{% endfor %}{% endblock %}"""
+TEMPLATES.filters["markdown"] = markdown_to_html
+# For each table of results, the notebook and the section that show it.
+EVIDENCE = {
+    "stability": ("04", "stability-against-width"),
+    "batch_norm": ("04", "does-batchnorm-decide-the-trend"),
+    "stability_sam": ("04", "does-sam-steady-the-co-stability"),
+    "vgg_runs": ("05", "depth-size-and-data"),
+    "vgg_map": ("05", "what-decides-the-sign"),
+    "vgg_bounds": ("05", "every-bound-beside-the-measured-gap"),
+    "decay_runs": ("06", "the-sweep"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Page:
     title: str
     question: str
     failed: bool
+    body: Body | None = None
 
     @property
     def label(self) -> str:
@@ -44,36 +46,64 @@ class Page:
 
 
 def write_report(folder: Path) -> Path:
-    """A page for each executed notebook in the folder, the claims table and the index."""
+    """A page for each executed notebook in the folder, the overview, and the claims as files."""
     paths = sorted(folder.glob("*.ipynb"))
     if not (paths or any(folder.glob("tables/*.csv"))):
         raise ValueError(f"{folder} holds no executed notebook; `stablib run` makes them")
-    notebooks = [nbformat.read(path, as_version=4) for path in paths]
-    pages = [_page(path.stem, notebook) for path, notebook in zip(paths, notebooks, strict=True)]
-    for page, following, notebook in zip(pages, [*pages[1:], None], notebooks, strict=False):
-        context: dict[str, Any] = {"pages": pages, "current": page, "following": following}
-        write_page(folder / f"{page.name}.html", notebook, page.title, **context)
+    pages = [_page(path) for path in paths]
+    records = [r for path in sorted(folder.glob("settings/*.json")) if (r := read_json(path))]
+    shared = {"pages": pages, "profiles": sorted({record["profile"] for record in records})}
+    for page, following in zip(pages, [*pages[1:], None], strict=False):
+        own = {"title": page.title, "body": page.body, "current": page, "following": following}
+        _render(folder / f"{page.name}.html", "page.html", **own, **shared)
     claims = claims_table(folder / "tables")
     write_atomically(
         folder / "claims.csv", claims.to_csv(index=False, float_format="%.6g").encode()
     )
-    records = [r for path in sorted(folder.glob("settings/*.json")) if (r := read_json(path))]
+    write_atomically(folder / "claims.tex", latex.claims_table(claims).encode())
+    _render(folder / "references.bib", "references.bib")
     _render(
         folder / "index.html",
         "index.html",
         title="Robustness, measured: two papers put to the test",
-        pages=pages,
+        findings=findings(folder, claims),
+        explorers=explorers(folder / "tables"),
         claims=claims.to_dict("records"),
+        evidence=lambda *claim: _evidence(pages, *claim),
         rule=RULE,
         missing=_missing(folder / "tables"),
-        profiles=sorted({record["profile"] for record in records}),
         machines=sorted({f"{r['hardware']}, with PyTorch {r['torch']}" for r in records}),
         trained_on=sorted(
             {rows[0]["hardware"] for rows in known_results(folder / "tables").values()}
         ),
         tables=[path.name for path in sorted(folder.glob("tables/*.csv"))],
+        has_versions=(folder / "versions.txt").exists(),
+        **shared,
     )
     return folder / "index.html"
+
+
+def write_page(path: Path, notebook: Any, title: str, code: bool = True, **context: Any) -> None:
+    """One notebook by itself. Its files are those in `exports`, beside the page."""
+    body = rendered(notebook, path.parent, "exports", code=code)
+    _render(path, "page.html", title=title, body=body, **context)
+
+
+def _evidence(
+    pages: list[Page], table: str, dataset: str = "", architecture: str = ""
+) -> tuple[str, str] | None:
+    """The address and the name of a claim's own figure, or else of its section."""
+    step, section = EVIDENCE[table]
+    for page in pages:
+        if page.name.startswith(step) and page.body:
+            network = architecture.removeprefix("MLP of ")
+            for figure in page.body.figures:
+                is_own = figure.title.startswith((f"{dataset}, {network}:", f"{dataset}:"))
+                if figure.section == section and is_own:
+                    return f"{page.name}.html#{figure.anchor}", f"Figure {figure.number}"
+            if any(heading.anchor == section for heading in page.body.headings):
+                return f"{page.name}.html#{section}", f"Notebook {int(step)}"
+    return None
 
 
 def _missing(tables: Path) -> list[str]:
@@ -90,67 +120,23 @@ def _missing(tables: Path) -> list[str]:
     return lines
 
 
-def write_page(path: Path, notebook: Any, title: str, code: bool = True, **context: Any) -> None:
-    exporter = HTMLExporter(template_name="basic", raw_template=CELLS, exclude_input=not code)
-    exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
-    exporter.register_filter("markdown2html", markdown_to_html)
-    exporter.markdown2html = markdown_to_html  # type: ignore[method-assign,assignment]
-    notebook = tidied(notebook)
-    if not code:
-        hidden = {"template", "parameters", "injected-parameters"}
-        for cell in (cell for cell in notebook.cells if "outputs" in cell):  # warnings hold paths
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-        notebook.cells = [
-            c for c in notebook.cells if hidden.isdisjoint(c.metadata.get("tags", []))
-        ]
-    _render(
-        path, "page.html", title=title, body=exporter.from_notebook_node(notebook)[0], **context
-    )
-
-
-def markdown_to_html(source: str) -> str:
-    """Mathematics becomes MathML, which browsers draw by themselves."""
-    markdown = mistune.create_markdown(escape=False, plugins=["table", "math"])
-    assert markdown.renderer is not None
-    markdown.renderer.register("inline_math", lambda _, text: _mathml(text, "inline"))
-    markdown.renderer.register("block_math", lambda _, text: _mathml(text, "block"))
-    return str(markdown(source))
-
-
-def _mathml(latex: str, display: str) -> str:
-    """With TeX's spacing: room around a function's name, and none around / | ‖ and ∞."""
-    markup = convert(latex, display=display)
-    markup = re.sub(r"<mi>(ln|exp)</mi>", r'<mo lspace="0.17em" rspace="0.17em">\1</mo>', markup)
-    tight = r"<mo([^>]*>&#x0(?:002F|007C|2016|221E);)"
-    return re.sub(tight, r'<mo lspace="0" rspace="0"\1', markup)
-
-
-def tidied(notebook: Any) -> Any:
-    """A copy without progress lines, timestamps or the paths of the machine that ran it."""
-    notebook = copy.deepcopy(notebook)
-    notebook.metadata.pop("papermill", None)
-    for cell in notebook.cells:
-        for key in ("papermill", "execution"):
-            cell.metadata.pop(key, None)
-        for output in cell.get("outputs", []):
-            if output.output_type == "stream":
-                output.text = without_progress(output.text)
-        if "outputs" in cell:
-            cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
-    return notebook
-
-
-def _page(name: str, notebook: Any) -> Page:
+def _page(path: Path) -> Page:
     """A notebook opens with its title, then its question in bold."""
+    notebook, step = nbformat.read(path, as_version=4), path.stem.split("_")[0]
     prose = [cell.source for cell in notebook.cells if cell.source.startswith("# ")]
-    title, _, rest = str(prose[0] if prose else name).partition("\n\n")
+    title, _, rest = str(prose[0] if prose else path.stem).partition("\n\n")
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     errors = any(output.output_type == "error" for cell in code for output in cell.outputs)
     failed = errors or any(cell.execution_count is None for cell in code)
-    return Page(name, title.lstrip("# "), rest.partition("\n\n")[0].strip("*"), failed)
+    chapter = step.lstrip("0") if step.isdigit() else step[:1].upper()
+    body = rendered(notebook, path.parent, f"exports/{step}", f"{chapter}.")
+    return Page(path.stem, title.lstrip("# "), rest.partition("\n\n")[0].strip("*"), failed, body)
 
 
 def _render(path: Path, template: str, **context: Any) -> None:
-    highlighting = HtmlFormatter(nobackground=True).get_style_defs(".highlight")
-    text = TEMPLATES.get_template(template).render(highlighting=highlighting, **context)
+    light, dark = (
+        "\n".join(HtmlFormatter(style=style).get_token_style_defs(".highlight"))
+        for style in ("default", "github-dark")
+    )
+    text = TEMPLATES.get_template(template).render(light=light, dark=dark, **context)
     write_atomically(path, text.encode())

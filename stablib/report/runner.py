@@ -17,10 +17,12 @@ from nbclient.exceptions import DeadKernelError
 
 from stablib.experiments.store import chosen_folder
 from stablib.files import write_atomically
+from stablib.lab import exports
 from stablib.lab.parameters import Settings, overridden, parameter_names, reject_unknown
 from stablib.lab.session import Lab, checked_lab
 from stablib.progress import say
-from stablib.report.pages import tidied, write_report
+from stablib.report.notebooks import tidied
+from stablib.report.pages import write_report
 from stablib.study.grids import Grid
 from stablib.study.parts import PARTS, parts_of
 from stablib.study.sweeps import planned
@@ -82,7 +84,8 @@ def run_chain(labs: Sequence[Lab], values: Mapping[str, Any]) -> Path:
             say(f"{source.name} is not drawn, since the first part of its runs is unfinished")
             continue
         try:
-            execute(source, out / source.name, parameters, environment)
+            files = out / "exports" / lab.notebook
+            execute(source, out / source.name, parameters, environment, files)
         except NotebookFailed:
             write_report(out)
             raise
@@ -123,9 +126,20 @@ def _can_be_drawn(lab: Lab) -> bool:
 
 
 def execute(
-    source: Path, target: Path, parameters: dict[str, Any], environment: Mapping[str, str]
+    source: Path,
+    target: Path,
+    parameters: dict[str, Any],
+    environment: Mapping[str, str],
+    files: Path | None = None,
 ) -> None:
-    """Run one notebook. However it ends, `target` keeps the cells that did run."""
+    """Run one notebook. However it ends, `target` keeps the cells that did run.
+
+    Its figures and tables replace those that its last run left in the folder `files`.
+    """
+    if files:
+        for name in _exported_by(target):
+            (files / Path(name).name).unlink(missing_ok=True)
+        environment = {**environment, exports.FOLDER: str(files)}
     say(f"running {source.name}")
     started = time.monotonic()
     try:
@@ -149,6 +163,16 @@ def execute(
     notebook = tidied(nbformat.read(target, as_version=4))
     write_atomically(target, (nbformat.writes(notebook) + "\n").encode())
     say(f"finished {source.name} in {time.monotonic() - started:.0f} s")
+
+
+def _exported_by(notebook: Path) -> list[str]:
+    """Only these are deleted, since the folder may hold a user's files too."""
+    try:
+        cells = nbformat.read(notebook, as_version=4).cells
+    except (OSError, ValueError):
+        return []
+    outputs = (output for cell in cells for output in cell.get("outputs", []))
+    return [f for each in outputs if (f := each.get("metadata", {}).get("stablib", {}).get("file"))]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from stablib.study import paper_a, paper_b
-from stablib.study.tables import read_table
+from stablib.study.tables import finished, read_table
 from stablib.study.verdicts import Claim
 
 JUDGES = {
@@ -19,11 +19,10 @@ JUDGES = {
 
 def claims_table(tables: Path) -> pd.DataFrame:
     """The claims that the result tables in this folder speak to."""
-    claims: list[Claim] = []
-    for name, judge in JUDGES.items():
-        if (path := tables / f"{name}.csv").exists():
-            table = read_table(path)
-            if (table["status"] == "done").any():
-                claims += judge(table)
-    rows = [asdict(claim) | {"verdict": claim.verdict} for claim in claims]
-    return pd.DataFrame(rows, columns=[*(field.name for field in fields(Claim)), "verdict"])
+    rows = [
+        asdict(claim) | {"verdict": claim.verdict, "table": name}
+        for name, judge in JUDGES.items()
+        if finished(tables, name) is not None
+        for claim in judge(read_table(tables / f"{name}.csv"))
+    ]
+    return pd.DataFrame(rows, columns=[*(f.name for f in fields(Claim)), "verdict", "table"])

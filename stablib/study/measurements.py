@@ -132,20 +132,19 @@ def accuracy_curves(model: nn.Module, data: Data, points: int) -> Rows:
 def boundary_images(model: nn.Module, data: Data, count: int) -> Rows:
     """Test images and their nearest boundary points within [0, 1], as hexadecimal pixels."""
     x = data.test.head(count).x
-    result, classifier = boundary_distance(model, x, box=(0, 1)), prepare(model, x)[0]
-    points = result.points.nan_to_num()
-    labels = classifier.labels(x).tolist(), classifier.labels(points).tolist()
+    result = measure_stability(model, x, box=(0, 1))
     return [
         {
-            "predicted": labels[0][i],
-            "becomes": labels[1][i],
-            "distance": float(result.distance[i]),
+            "predicted": row["predicted"],
+            "becomes": row["boundary_class"],
+            "distance": row["upper"],
+            "certified": row["lower"],
             "channels": x.shape[1],
             "image": _hex(x[i]),
-            "point": _hex(points[i]),
+            "point": _hex(result.points[i]),
         }
-        for i in range(len(x))
-        if result.found[i]
+        for i, row in enumerate(result.samples.to_dict("records"))
+        if row["found"]
     ]
 
 
@@ -240,7 +239,10 @@ def _margins(model: nn.Module, split: Split) -> Tensor:
 
 
 # One table must not mix the results of attacks of two strengths.
-for _function in (stability, accuracy_curves, boundary_images, attack_comparison):
-    vars(_function)["revision"] = 2
-for _function in (stability, accuracy_curves):  # nor those of two local certificates
+vars(attack_comparison)["revision"] = 2
+for _function in (
+    stability,
+    accuracy_curves,
+    boundary_images,
+):  # nor those of two local certificates
     vars(_function)["revision"] = 3

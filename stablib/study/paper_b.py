@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 
-from stablib.study.verdicts import Claim, Question, Requirement, judge, slope
+from stablib.study.verdicts import Claim, Question, Requirement, judge, seed_interval, slope
 
 LEAST_TAU = 4  # the paper's main runs have 4.2 to 20.6
 PAPER_DECAY_LIMIT = 1e-2
@@ -67,6 +67,44 @@ def paired(rows: pd.DataFrame, column: str) -> pd.Series:
     return wide["adversarial"] - wide["standard"]
 
 
+def ratios(table: pd.DataFrame) -> pd.DataFrame:
+    """A row for each finished pair of runs: adversarial less standard, in logarithms."""
+    cell = ["dataset", "depth", "n", "width", "lr", "tau", "epochs", "seed"]
+    columns = ["log10_frobenius", "log10_gamma", "log10_W_frobenius", "log10_W_clean"]
+    runs = with_weight_factors(table).set_index(cell)
+    adversarial = runs["training"] == "adversarial"
+    robust, plain = runs.loc[adversarial, columns].align(runs.loc[~adversarial, columns], "inner")
+    return (robust - plain).astype(float).reset_index()
+
+
+def map_cells(pairs: pd.DataFrame) -> pd.DataFrame:
+    """The map's pairs without the short recipe, whose size has no other recipe."""
+    pairs = pairs.assign(τ=[float(f"{tau:.2g}") for tau in pairs["tau"]])  # the decay was rounded
+    return pairs[pairs.groupby("n")["tau"].transform("nunique") > 1]
+
+
+def map_effects(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Each factor's highest level less its lowest, in log10 of the ratio of norm products.
+
+    A map with holes has none, since its factors would be confounded.
+    """
+    cells, rows = map_cells(pairs), []
+    if len(cells) == cells[["τ", "lr", "n", "seed"]].nunique().prod():
+        for column, name in (("τ", "τ"), ("lr", "the rate"), ("n", "n")):
+            if cells[column].nunique() > 1:
+                levels = cells.pivot_table("log10_frobenius", "seed", column)
+                change = seed_interval(levels.iloc[:, -1] - levels.iloc[:, 0])
+                rows.append((name, levels.columns[0], levels.columns[-1], *change))
+    return pd.DataFrame(rows, columns=["factor", "least", "most", "change", "low", "high"])
+
+
+def at_every_depth(runs: pd.DataFrame) -> pd.DataFrame:
+    """The adversarial runs at the n with most depths. The bound puts the effect of n into C."""
+    robust = runs[runs["training"] == "adversarial"]
+    depths = robust.groupby("n")["depth"].nunique()
+    return robust[robust["n"] == depths[::-1].idxmax()] if len(depths) else robust
+
+
 def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
     for dataset, runs in with_weight_factors(table).groupby("dataset", sort=False):
         family = PRIMARY_COUNT if dataset == PRIMARY_DATA else 0
@@ -74,11 +112,7 @@ def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
             largest = rows[rows["n"] == rows["n"].max()]
             yield from _pair(largest, family if depth == PRIMARY_DEPTH else 0)
             yield from _sizes(rows)
-        # At one n, since the bound puts the effect of n into C. It is the n with most depths.
-        robust = runs[runs["training"] == "adversarial"]
-        depths = robust.groupby("n")["depth"].nunique()
-        if len(depths) and (family or depths.max() > 1):
-            rows = robust[robust["n"] == depths[::-1].idxmax()]
+        if len(rows := at_every_depth(runs)) and (family or rows["depth"].nunique() > 1):
             yield judge(_w_and_the_gap("depths", ("depth", 2), family), rows)
 
 

@@ -4,7 +4,7 @@ They are planned together so that a run gets all its measurements while its weig
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stablib.experiments.jobs import Job, Measurement, Rows
@@ -73,6 +73,7 @@ def _stability(grid: MLPGrid) -> dict[str, Sweep]:
         max((r for r in runs if (r.dataset, r.depth) == (name, g.depths[0])), key=lambda r: r.width)
         for name, g in grid.parts()
     ]
+    each_width = [r for r in runs for w in widest if r == replace(w, width=r.width)]
     compared = {(run.dataset, run.depth, run.width) for run in grid.control_runs()}
     twins = [run for run in grid.runs() if (run.dataset, run.depth, run.width) in compared]
     return {
@@ -80,7 +81,7 @@ def _stability(grid: MLPGrid) -> dict[str, Sweep]:
         "stability_sam": _of(twins, measurements.stability, **budget),
         "radius_grid": _of(runs, measurements.radius_grid_protocol, points=grid.protocol_points),
         "batch_norm": _of(runs, measurements.batch_norm_readings, points=grid.points),
-        "boundary_images": _of(widest, measurements.boundary_images, count=8),
+        "boundary_images": _of(each_width, measurements.boundary_images, count=8),
         "accuracy_curves": _of(widest, measurements.accuracy_curves, points=4 * grid.local_points),
     }
 

@@ -38,6 +38,14 @@ def read_table(path: Path) -> pd.DataFrame:
     return table.join(pd.DataFrame(added).drop(columns=table.columns, errors="ignore"))
 
 
+def finished(folder: Path, name: str) -> pd.DataFrame | None:
+    """The rows of a table's trained and measured runs; None if there are none."""
+    if not (path := folder / f"{name}.csv").exists():
+        return None
+    table = read_table(path).query("status == 'done'")
+    return table if len(table) else None
+
+
 def _regime(row: dict[str, Any], dataset: str, grid: dict[str, Any]) -> dict[str, float]:
     if "training" not in row:  # an MLP that stopped before the cap had reached its target
         stopped = row["epochs"] < grid.get("epochs", 0)

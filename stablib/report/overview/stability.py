@@ -1,0 +1,126 @@
+"""What the tables say about paper A."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from stablib.lab import plots
+from stablib.report.overview.finding import Finding, answer, bracketed, listed, untested
+from stablib.study.tables import describe_scale, finished
+
+
+def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
+    if (table := finished(tables, "stability")) is None or table["width"].nunique() < 2:
+        return None
+    depth = table["depth"].iloc[0]
+    rows = table.query("split == 'test' and depth == @depth and bound in ['attack', 'local']")
+    own = claims[claims["claim"].eq("S(f) rises with width")]
+    own = own[own["architecture"] == f"MLP of depth {depth}"]
+    sentences = _growth(
+        own, f"At depth {depth}, each doubling of the width", "the attacked distance"
+    )
+    figure, axes = plots.panels(rows["dataset"].nunique(), height=2.6)
+    proven = []
+    for ax, (dataset, part) in zip(axes, rows.groupby("dataset", sort=False), strict=True):
+        named = part.replace({"bound": {"attack": "attacked", "local": "certified"}})
+        plots.lines(ax, named, "width", "mean", "bound", title=str(dataset), log="x")
+        ax.set(ylabel="distance to the boundary", ylim=(0, None))
+        # Few points are certified, so the attack is taken on those same points.
+        local = part[part["bound"] == "local"]
+        ends = local.assign(upper=local["mean"] * local["looseness"]).groupby("width")
+        if ends["mean"].min().iloc[-1] > ends["upper"].max().iloc[0]:
+            proven.append(str(dataset))
+    sentences.append(
+        f"On {listed(proven)} a rise is proven, for the certified points: the widest networks' "
+        "lower bounds clear the narrowest ones' upper bounds."
+        if proven
+        else "No rise is proven, since the widest networks' certificates do not clear the "
+        "narrowest ones' attacks."
+    )
+    if (grid := finished(tables, "radius_grid")) is not None:
+        unresolved = grid.loc[grid["split"] == "test", "unresolved"].mean()
+        sentences.append(
+            "The short version of the paper searches no farther than 0.1, which leaves "
+            f"{unresolved:.0%} of our test points unresolved."
+        )
+    sentences += _in_spreads(tables, rows[rows["bound"] == "attack"])
+    return Finding(
+        paper="A",
+        topic="Stability and width",
+        headline=answer(
+            own,
+            "wider networks are more stable under attack",
+            "wider networks are less stable under attack",
+        ),
+        sentences=sentences,
+        figure=figure,
+        title="Class stability lies between the two curves",
+        table="stability",
+        scale=describe_scale(rows),
+        reading=f"{rows['points'].max()} test points are attacked, and {rows['points'].min()} "
+        "certified. Mean ± deviation over seeds.",
+    )
+
+
+def co_stability(tables: Path, claims: pd.DataFrame) -> Finding | None:
+    if (table := finished(tables, "batch_norm")) is None or table["width"].nunique() < 2:
+        return None
+    own = claims[claims["claim"] == "Normalised co-stability rises with width"]
+    sentences = [
+        "The paper's second measure is a certificate: the lead of the top score, over a "
+        "Lipschitz bound."
+    ]
+    for network, rows in own.groupby("architecture", sort=False):
+        sentences += _growth(rows, f"At {str(network).removeprefix('MLP of ')}, a doubling", "it")
+    curve = ["dataset", "depth", "reading", "seed"]
+    table = table.sort_values("width", kind="stable")
+    table["growth"] = table["mean"] / table.groupby(curve)["mean"].transform("first")
+    ends = table.groupby(curve)["growth"].last().groupby(curve[:3]).mean().groupby("reading")
+    spans = {name: f"{values.min():.2f} to {values.max():.2f}" for name, values in ends}
+    sentences.append(
+        "The paper does not say whether its bound includes BatchNorm. From the narrowest network "
+        f"to the widest the measure changes by factors of {spans['folded']} with it, and of "
+        f"{spans['left out']} without it. Only the first is a certificate."
+    )
+    figure, axes = plots.panels(table["dataset"].nunique(), height=2.6, sharey=True)
+    for ax, (dataset, rows) in zip(axes, table.groupby("dataset", sort=False), strict=True):
+        plots.lines(ax, rows, "width", "growth", "reading", style="depth", log="x")
+        ax.axhline(1, color="black", linestyle=":")
+        ax.set(title=dataset, ylabel="relative co-stability")
+    return Finding(
+        paper="A",
+        topic="Co-stability",
+        headline=answer(
+            own,
+            "normalised co-stability rises with width",
+            "normalised co-stability falls with width",
+        ),
+        sentences=sentences,
+        figure=figure,
+        title="Co-stability, with BatchNorm folded into the bound or left out",
+        table="batch_norm",
+        scale=describe_scale(table),
+        reading="Each curve is divided by its first value. Mean ± deviation over seeds.",
+    )
+
+
+def _in_spreads(tables: Path, attacked: pd.DataFrame) -> list[str]:
+    """S/√(c/d) does not depend on the scale of the pixels. Notebook 2 bounds c from below."""
+    if not (path := tables / "isoperimetry.csv").exists():
+        return []
+    spread = pd.read_csv(path).set_index("dataset")["spread √(c/d)"]
+    largest = attacked.groupby(["dataset", "width"])["mean"].mean().groupby("dataset").max()
+    ratios = [f"{ratio:.2f} on {name}" for name, ratio in (largest / spread).dropna().items()]
+    said = "In units of the data's own spread √(c/d), S(f) is at most {}."
+    return [said.format(listed(ratios))] if ratios else []
+
+
+def _growth(claims: pd.DataFrame, subject: str, measure: str) -> list[str]:
+    times = np.exp(claims.set_index("dataset")[["ours", "low", "high"]] / 100).dropna(how="all")
+    factors = [
+        f"{bracketed(row.ours, row.low, row.high, '.2f')} on {row.Index}"
+        for row in times.itertuples()
+    ]
+    said = [f"{subject} multiplies {measure} by {listed(factors)}."] if factors else []
+    return said + untested(claims)

@@ -197,7 +197,8 @@ def over_seeds(
     """Mean ± standard deviation in each group, as text, under the new names in `columns`."""
 
     def summary(values: pd.Series) -> str:
-        spread = f" ± {digits(values.std(), form)}" if values.count() > 1 else ""
+        deviation = values.std() if values.nunique() > 1 else 0.0  # not the rounding of a mean
+        spread = f" ± {digits(deviation, form)}" if values.count() > 1 else ""
         some = f" (only {values.count()} of {len(values)} runs)" if values.hasnans else ""
         return digits(values.mean(), form) + spread + some if values.count() else "undefined"
 

@@ -39,7 +39,11 @@ def explorers(tables: Path) -> list[Explorer]:
             | {"images": [] if own is None else _images(own[own["width"] == width])}
             for width, mean in means.iterrows()
         ]
-        note = f"{describe_scale(rows)}. The bar has means over test points, in all of space."
+        note = (
+            f"{describe_scale(rows)}. The bar has means in all of space, over "
+            f"{rows['points'].min()} certified test points and {rows['points'].max()} attacked "
+            "ones, so each end has a sampling error."
+        )
         if own is not None and len(own):
             note += f" The images are of seed {own['seed'].iloc[0]}, and stay within [0, 1]."
         if len(stops) > 1 and np.isfinite(means["attack"]).all():

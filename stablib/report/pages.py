@@ -65,7 +65,7 @@ def write_report(folder: Path) -> Path:
     _render(
         folder / "index.html",
         "index.html",
-        title="Robustness, measured: two papers put to the test",
+        title="Robustness: two papers put to the test",
         findings=findings(folder, claims),
         explorers=explorers(folder / "tables"),
         claims=claims.to_dict("records"),

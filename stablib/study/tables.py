@@ -136,4 +136,5 @@ def describe_scale(table: pd.DataFrame) -> str:
         parts.append(f"VGG-{listed(table['depth'])} at {listed(table['width'], 'g')}× width")
     else:
         parts.append(f"MLPs of depth {listed(table['depth'])}, width {listed(table['width'], '')}")
-    return "; ".join([*parts, f"seeds {listed(table['seed'])}"])
+    seeds = "seeds" if table["seed"].nunique() > 1 else "seed"
+    return "; ".join([*parts, f"{seeds} {listed(table['seed'])}"])

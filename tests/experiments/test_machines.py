@@ -23,6 +23,7 @@ from stablib.experiments import slurm, workers
 from stablib.experiments.jobs import Job
 from stablib.experiments.store import open_store
 from stablib.lab.session import checked_lab
+from stablib.progress import counted
 from stablib.training.loop import start_training
 from stablib.training.optim import has_bfloat16
 from stablib.training.runs import MLPRun
@@ -175,3 +176,10 @@ def test_the_cpu_build_is_tried_first_and_never_needed(machine, tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[2], env={"PATH": str(tools)}, check=True)
     *first, last = (tmp_path / "log").read_text().splitlines()
     assert "--editable" in last and len(first) == (machine != "has a driver")
+
+
+def test_nested_progress_is_in_plain_lines(capfd):
+    for _ in counted("outer", range(2), seconds=0):
+        list(counted("inner", range(2), seconds=0))
+    lines = capfd.readouterr().err.splitlines()
+    assert len(lines) > 4 and all(line.endswith(" left") for line in lines)

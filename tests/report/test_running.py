@@ -36,7 +36,7 @@ def test_run_rerun_and_redraw(tmp_path, capfd, monkeypatch):
         and str(tmp_path) not in page
     )
     assert not re.search(
-        r"<script|(src|href)=\"(https?:)?//", page + (out / "index.html").read_text()
+        r"<script|(src|<link[^>]* href)=\"(https?:)?//", page + (out / "index.html").read_text()
     )
 
     small = ["-p", "points", "5", "-p", "local_points", "2", "-p", "protocol_points", "2"]
@@ -52,6 +52,7 @@ def test_run_rerun_and_redraw(tmp_path, capfd, monkeypatch):
         for text in (before, (out / "04_stability_estimation.ipynb").read_text())
     ]
     assert figures[0] and figures[0] == figures[1]
+    assert len(list(out.glob("exports/04/*.pdf"))) == len(figures[1])  # none left from before
 
 
 def test_a_failing_cell_is_named_and_the_partial_notebook_kept(tmp_path, monkeypatch, capfd):

@@ -159,22 +159,24 @@ def weight_decay(tables: Path, claims: pd.DataFrame) -> Finding | None:
     if rows["weight_decay"].nunique() < 2:
         return None
     own = claims[claims["claim"] == "Weight decay narrows the robust gap"].head(1)
-    errors = {"robust_test_error": "test", "robust_train_error": "training"}
+    errors = {"robust_test_error": "test", "robust_train_error": "train"}
     rows = rows.assign(**{name: 100 * rows[column] for column, name in errors.items()})
     means = rows.groupby("weight_decay")[[PRODUCT, *errors.values()]].mean()
     first, last = means.iloc[0], means.iloc[-1]
     sentences = [
         f"From a decay of {first.name:g} to {last.name:g}, the norm product of the adversarial "
-        f"networks is multiplied by {10 ** (last[PRODUCT] - first[PRODUCT]):.2g}.",
+        f"networks is multiplied by {plots.digits(10 ** (last[PRODUCT] - first[PRODUCT]))}.",
         f"Their error under attack goes from {first['test']:.1f}% to {last['test']:.1f}% on test "
-        f"images, and from {first['training']:.1f}% to {last['training']:.1f}% on training images.",
+        f"images, and from {first['train']:.1f}% to {last['train']:.1f}% on training images.",
         "Only a fall in the first is a gain.",
     ]
     figure, (left, right) = plots.panels(2, height=2.6)
-    plots.lines(left, rows, "weight_decay", PRODUCT, color=plots.RED, ylabel="log₁₀ norm product")
-    both = rows.melt(["weight_decay"], list(errors.values()), "split")
-    plots.lines(right, both, "weight_decay", "value", "split", ylabel="error under attack (%)")
+    rows = rows.assign(place=rows["weight_decay"].rank(method="dense"))
+    plots.lines(left, rows, "place", PRODUCT, color=plots.RED, ylabel="log₁₀ norm product")
+    both = rows.melt(["place"], list(errors.values()), "split")
+    plots.lines(right, both, "place", "value", "split", ylabel="error under attack (%)")
     for ax in (left, right):
+        ax.set_xticks(range(1, len(means) + 1), [f"{decay:g}" for decay in means.index])
         ax.set_xlabel("weight decay")
     return Finding(
         paper="B",
@@ -187,7 +189,7 @@ def weight_decay(tables: Path, claims: pd.DataFrame) -> Finding | None:
         title="The norms and the two ends of the robust gap, against the decay",
         table="decay_runs",
         scale=describe_scale(rows),
-        reading="Adversarial training. Mean ± deviation over seeds.",
+        reading="Adversarial training. Mean ± deviation over seeds. The decays are evenly spaced.",
     )
 
 

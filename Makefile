@@ -13,10 +13,11 @@ report: $(READY)  ## Run the six notebooks. Options: make report ARGS="--profile
 test: test-library test-notebooks
 
 test-library: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore tests/report
 
 test-notebooks: $(READY)  ## From an empty store, against their committed outputs
 	$(BIN)/pytest -q --nbval notebooks/0[1-68]*.ipynb
+	$(BIN)/pytest -q tests/report
 
 lint: $(READY)
 	$(BIN)/ruff check .

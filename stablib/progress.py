@@ -39,12 +39,7 @@ def counted(task: str, parts: Iterable[T], seconds: float = 10.0) -> Iterator[T]
     # Whole lines, since workers share the terminal and a Slurm log cannot redraw.
     lines = SimpleNamespace(write=lambda t: say(t.strip()) if t.strip() else None, flush=tuple)
     form = "{desc}: {percentage:.0f}% {bar:20} about {remaining} left"
-    pace: dict[str, float] = {
-        "delay": seconds,
-        "mininterval": seconds,
-        "miniters": 1,
-        "smoothing": 0,
-    }
+    pace = {"delay": seconds, "mininterval": seconds, "miniters": 1, "smoothing": 0}
     pace["position"] = 0  # a nested bar would move the cursor
     yield from tqdm(list(parts), task, file=lines, bar_format=form, leave=False, **pace)
 

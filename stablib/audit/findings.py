@@ -18,6 +18,7 @@ from stablib.bounds.result import Bound, standard_error
 from stablib.certificates.error import affordable_rows, certified_error
 from stablib.certificates.lipschitz import METHODS, chain_bound
 from stablib.certificates.norms import model_norms
+from stablib.files import write_atomically as write_atomically  # released here too
 from stablib.lab.exports import FORMULA_STARTS as FORMULA_STARTS  # released here too
 from stablib.lab.exports import write_csv
 from stablib.network.classifier import margins, prepare

@@ -58,7 +58,7 @@ def first_generators(point: Points) -> Generators:
     graph, shapes, like = point.graph, point.shapes, point.values[0]
     ones, before = like.new_ones(1, size := shapes[0].numel()), next(point.activations())[0] - 1
     if (width := live_widths(graph, shapes)[before]) == shapes[before].numel() < size:
-        rows = point.carried_back(before, torch.eye(width).to(like)[None], lambda _, c: c)
+        rows = point.carried_back(before, like.new_ones(1, width).diag_embed(), lambda _, c: c)
         return _merged({before: [rows.mT]})
     live = {0: _lone(ones, torch.arange(size, device=like.device)[None], size, shapes)}
     for i, layer, sources, spent in graph.walk():

@@ -63,7 +63,7 @@ class Forecast:
             counts[i] = (spread > 0).sum(1)
             added = (self.gradients[i].square().sum(1).sqrt() * spread * self.lengths[i]).sum(1)
             rate = EVEN_GROWTH if reach.shape[1] > EXACT_WIDTH else GROWTH
-            growth *= 1 + rate * (added / self.slope / counts[i] ** 0.35).nan_to_num(0)
+            growth *= 1 + rate * (added / self.slope / counts[i].to(added) ** 0.35).nan_to_num(0)
         return self.linear / growth, counts
 
     def provable(self) -> Tensor:
@@ -78,7 +78,7 @@ class Forecast:
     def _largest(self, is_fine: Callable[[Tensor], Tensor]) -> Tensor:
         radius = self.linear * math.exp(-4)
         for k in range(8):  # bisection, in logarithms
-            radius = radius * torch.where(is_fine(radius), 2 / 2**k, -2 / 2**k).exp()
+            radius = radius * torch.where(is_fine(radius), 2 / 2**k, -2 / 2**k).to(radius).exp()
         return radius
 
 
@@ -89,7 +89,7 @@ def widens_evenly(generators: Any, undecided: Any, width: int) -> Any:
 
 def work(graph: Graph, shapes: list[torch.Size], counts: dict[int, Tensor]) -> Tensor:
     """Of one pass, for each point; infinite if it would not fit in memory."""
-    n = torch.tensor(float(shapes[0].numel()), device=graph.last.bias.device)
+    n = graph.last.bias.new_tensor(shapes[0].numel(), dtype=torch.float32)
     total, widths, has_started = 0 * n, live_widths(graph, shapes), False
     narrowest = narrowest_layers(graph, shapes)
     for i, layer, _, _ in graph.walk():

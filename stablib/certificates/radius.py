@@ -134,7 +134,7 @@ def _local(
         ball, setting = proof.ball_around(norm), (proof.x[rows], proof.labels[rows], proof.box)
         known = known.fmax(ball_radius(proof.lowered, *setting, known * ball, allowed) / ball)
     if crown:
-        parts, start = proof.parts(torch.arange(len(rows)).to(rows)), known
+        parts, start = proof.parts(torch.arange(len(rows), device=rows.device)), known
         known = in_parts(
             "CROWN", parts, lambda i: cube_radius(proof.points(rows[i]), start[i]), proof.x
         )

@@ -149,7 +149,7 @@ def lowered(graph: Graph) -> Graph:
         else:
             renamed.append(add(layer, *(renamed[s] for s in sources)))
     if not any(isinstance(layer, Activation) for layer, _ in nodes):
-        same = Dense(torch.eye(len(graph.last.bias)).to(one), 0 * graph.last.bias)
+        same = Dense(torch.ones_like(graph.last.bias).diag(), 0 * graph.last.bias)
         add(same, add(Activation("leaky_relu", (1.0,)), len(nodes)))
     return Graph.of(nodes, graph.head)
 

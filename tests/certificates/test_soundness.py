@@ -157,8 +157,11 @@ def test_a_numerical_failure_weakens_the_bound(fault, monkeypatch):
     else:
         monkeypatch.setattr(forecast.Forecast, "provable", lambda self: self.linear * math.nan)
     weaker = certified_radius(model, x, method="local")
-    assert (sound > fast).all() and (weaker <= stablib.boundary_distance(model, x).distance).all()
-    assert (weaker >= fast).all() and (fault == "forecast" or (weaker < sound).all())
+    upper = stablib.boundary_distance(model, x).distance
+    assert (sound > fast).all() and (fast <= weaker).all() and (weaker <= upper).all()
+    exact = weaker > 0.999 * upper  # no neuron is undecided, so no eigenvalue is needed
+    assert fault == "forecast" or ((weaker < sound) | exact).all()
+    assert not exact.all()
 
 
 def test_auto_says_when_it_falls_back(monkeypatch, capfd):

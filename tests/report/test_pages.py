@@ -65,9 +65,8 @@ def test_links_lead_somewhere_and_nothing_is_fetched_or_clipped(report, browser)
     for link in map(urlsplit, links):
         if link.scheme == "file":
             target = Path(unquote(link.path))
-            assert target.is_file() and (not link.fragment or link.fragment in anchors[target]), (
-                link
-            )
+            assert target.is_file(), link
+            assert not link.fragment or link.fragment in anchors[target], link
     tab.evaluate("document.querySelector('h1').style.width = '500px'")
     assert tab.evaluate(CLIPPED)
 

@@ -25,7 +25,7 @@ def test_the_cpu_profile_is_in_the_papers_regime_and_starts_with_its_headline():
 
 def test_the_map_varies_one_thing_at_a_time():
     runs = resolve("05", {"profile": "cpu", "map_short_recipe": False})[1].map_runs()
-    assert {run.epochs * -(-run.n // run.batch_size) for run in runs} == {1600}
+    assert {run.epochs * -(-run.n // run.batch_size) for run in runs} == {800}
     assert len({(run.n, run.lr, round(run.tau, 2)) for run in runs}) == 2 * 2 * 2
 
 

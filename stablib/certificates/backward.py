@@ -81,8 +81,9 @@ class Points:
 
     @functools.cached_property
     def rough(self) -> "Points":
-        """In float32, for choices that float64 will check."""
-        return replace(self.mapped(Tensor.float), graph=self.graph.to(torch.float32))
+        """For choices that float64 will check."""
+        dtype = self.graph.tuning
+        return replace(self.mapped(lambda value: value.to(dtype)), graph=self.graph.to(dtype))
 
     def carried_back(self, value: int, rows: Tensor, relax: Relax) -> Tensor:
         """Rows over that value, as rows over the input. The axes are point, objective, neuron."""

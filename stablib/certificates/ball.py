@@ -73,7 +73,7 @@ def _searched(
     everything = {i: known.new_tensor(points.shapes[i].numel()) for i in points.slopes}
     if (most := work(points.graph, points.shapes, everything)) > budget:
         ceiling = forecast.affordable(budget).to(known).fmax(known)
-        allowed = {i: 1.2 * count + 50 for i, count in forecast.at(ceiling.float())[1].items()}
+        allowed = {i: 1.2 * count + 50 for i, count in forecast.at(ceiling)[1].items()}
     # A trial that is too large costs little on a shallow network, and everything on a deep one.
     radius = forecast.provable().to(known) / (1 + max(0, len(everything) - 6) / 30)
     radius = radius.where(radius.isfinite() & (radius > 0), 3 * known).minimum(ceiling)

@@ -32,7 +32,9 @@ def within_range(squares: Tensor) -> Tensor:
     return squares
 
 
-def output_grams(weights: Sequence[Tensor], tuned: bool) -> list[Tensor]:
+def output_grams(
+    weights: Sequence[Tensor], tuned: bool, tuning: torch.dtype = torch.float32
+) -> list[Tensor]:
     """G = W M⁻¹ Wᵀ of the last layer by ECLipsE-Fast and, if asked, with tuned multipliers too.
 
     For each G, the output c·g(x) has Lipschitz constant at most √(cᵀGc).
@@ -40,7 +42,7 @@ def output_grams(weights: Sequence[Tensor], tuned: bool) -> list[Tensor]:
     first, later = weights[0] @ weights[0].T, weights[1:]
     grams = [_recursion(first, later)]
     if tuned and later and grams[0].any():
-        grams.append(_recursion(first, later, _tune(first, later)))
+        grams.append(_recursion(first, later, _tune(first, later, tuning)))
     return grams
 
 
@@ -67,10 +69,10 @@ def _recursion(gram: Tensor, weights: Sequence[Tensor], tuning: Sequence[Tensor]
     return gram
 
 
-def _tune(first: Tensor, later: Sequence[Tensor]) -> list[Tensor]:
+def _tune(first: Tensor, later: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Adam on the logarithm of the bound. Float32 will do, since the result is only a proposal."""
-    gram = (first / first.diagonal().max()).float()
-    weights = [(weight / weight.norm() * min(weight.shape) ** 0.5).float() for weight in later]
+    gram = (first / first.diagonal().max()).to(dtype)
+    weights = [(weight / weight.norm() * min(weight.shape) ** 0.5).to(dtype) for weight in later]
     tuning = [weight.new_zeros(weight.shape[1] + 1).requires_grad_() for weight in weights]
     steps = int(min(TUNING_STEPS, TUNING_BUDGET // sum(w.shape[1] ** 3 for w in weights)))
     optimiser = torch.optim.Adam(tuning, TUNING_RATE, betas=(0.7, 0.9))

@@ -62,7 +62,8 @@ def rise(
             scale = (own * freedom).norm(dim=2, keepdim=True) / (2 * aim) + tiny
             typical = (own.maximum(-0.3 * own) / (4 * scale * weights)).nan_to_num(0)
             scale = scale if overlap is None else scale.expand_as(own)
-            knobs[i] = region.chord(typical), scale.log() / stride
+            # On the chord itself two maxima tie, and rounding would pick the way to descend.
+            knobs[i] = region.chord(typical) * (1 - 1e-7), scale.log() / stride
         b, scale = own * knobs[i][0], (stride * knobs[i][1]).exp()
         with torch.no_grad():  # at a maximum, moving it changes nothing to first order
             t, y = region.wedges.worst(own, b, scale * weights)
@@ -85,14 +86,14 @@ def rise(
 def tuned_radii(
     points: Points, regions: dict[int, Region], rows: Tensor, gaps: Tensor, aim: Tensor, steps: int
 ) -> Tensor:
-    """Where the bounds on rows over the scores reach these gaps. Float32 tunes the knobs."""
-    rough, knobs, at = points.rough, Knobs(), aim.float()
-    lighter = {i: region.rows(slice(None), torch.float32) for i, region in regions.items()}
+    """Where the bounds on rows over the scores reach these gaps."""
+    rough, knobs, at = points.rough, Knobs(), aim.to(points.graph.tuning)
+    lighter = {i: region.rows(slice(None), at.dtype) for i, region in regions.items()}
 
     def loss() -> Tensor:
         nonlocal at
-        risen = rise(rough, lighter, rough.output, rows.float(), at, knobs, proven=False).at(at)
-        at = (at * (gaps / risen.detach()) ** 0.7).fmin(2 * aim).float()
+        risen = rise(rough, lighter, rough.output, rows.to(at), at, knobs, proven=False).at(at)
+        at = (at * (gaps / risen.detach()) ** 0.7).fmin(2 * aim).to(at)
         return risen.log().sum()
 
     loss()

@@ -56,6 +56,7 @@ class Forecast:
 
     def at(self, radius: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
         """The radius that would be proven, and each layer's number of undecided neurons."""
+        radius = radius.to(self.linear)
         growth, counts = torch.ones_like(radius), {}
         for i, layer, source in self.points.activations():
             reach = (growth * radius)[:, None] * self.lengths[i]
@@ -70,7 +71,7 @@ class Forecast:
         return self._largest(lambda radius: self.at(radius)[0] >= radius)
 
     def cost(self, radius: Tensor) -> Tensor:
-        return work(self.points.graph, self.points.shapes, self.at(radius.float())[1])
+        return work(self.points.graph, self.points.shapes, self.at(radius)[1])
 
     def affordable(self, budget: float) -> Tensor:
         return self._largest(lambda radius: self.cost(radius) <= budget)

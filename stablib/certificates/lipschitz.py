@@ -81,7 +81,7 @@ def grams(chain: Graph, method: str) -> list[Tensor]:
     stretch = _value_bounds(chain.nodes[: len(layers)])[-1]
     if not (stretch and all(weight.any() for weight in weights)):
         return [zero]
-    found = [gram * stretch**2 for gram in output_grams(weights, tuned=method == "tuned")]
+    found = [gram * stretch**2 for gram in output_grams(weights, method == "tuned", chain.tuning)]
     return [within_range(gram) for gram in found]
 
 

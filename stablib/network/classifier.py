@@ -82,7 +82,7 @@ class Classifier:
                 raise UnsupportedModel(
                     f"the model computes another function on a batch of {size} than on one of 3"
                 )
-        return graph
+        return replace(graph, tuning=torch.promote_types(self.dtype, torch.float32))
 
     def chain(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Graph:
         return unbranched(self.graph(x, dtype))

@@ -35,11 +35,15 @@ class Graph:
 
     `head` names a final softmax, log_softmax or sigmoid. It is left out of the layers, because it
     changes no label and would only flatten the gradients.
+
+    `tuning` is the type in which a proof makes the choices that float64 then checks. Tuning
+    amplifies rounding, so a float64 model gets float64, and the same radii on every CPU.
     """
 
     layers: tuple[Layer, ...]
     head: str | None = None
     sources: tuple[tuple[int, ...], ...] = ()
+    tuning: torch.dtype = torch.float32
 
     @staticmethod
     def of(nodes: Sequence[Node], head: str | None = None) -> "Graph":
@@ -151,7 +155,7 @@ def lowered(graph: Graph) -> Graph:
     if not any(isinstance(layer, Activation) for layer, _ in nodes):
         same = Dense(torch.ones_like(graph.last.bias).diag(), 0 * graph.last.bias)
         add(same, add(Activation("leaky_relu", (1.0,)), len(nodes)))
-    return Graph.of(nodes, graph.head)
+    return replace(Graph.of(nodes, graph.head), tuning=graph.tuning)
 
 
 def _pooled_first(graph: Graph) -> list[Node]:

@@ -241,3 +241,15 @@ def test_a_common_shift_of_the_scores_costs_nothing():
     model = lin()
     model.weight.data += 1000
     assert certified_radius(model, torch.tensor([[0.25, 0.5]])).item() == approx(0.25, rel=1e-6)
+
+
+@pytest.mark.parametrize("box", [None, (-4.0, 4.0)])
+def test_rounding_does_not_steer_the_certificate_of_a_float64_model(box):
+    torch.manual_seed(0)
+    hidden = [part for n in (60, 32, 32) for part in (nn.Linear(n, 32), nn.ReLU())]
+    model = nn.Sequential(*hidden, nn.Linear(32, 10)).double()
+    x = 8 * torch.rand(20, 60, dtype=torch.float64) - 4
+    before = stablib.certified_radius(model, x, box=box)
+    for weight in model.parameters():
+        weight.data *= 1 + 1e-14 * torch.randn_like(weight)
+    assert torch.allclose(stablib.certified_radius(model, x, box=box), before, rtol=1e-5, atol=0)

@@ -23,6 +23,7 @@ TEMPLATES.filters["markdown"] = markdown_to_html
 # For each table of results, the notebook and the section that show it.
 EVIDENCE = {
     "stability": ("04", "stability-against-width"),
+    "radius_grid": ("04", "the-protocol-beside-the-search"),
     "batch_norm": ("04", "does-batchnorm-decide-the-trend"),
     "stability_sam": ("04", "does-sam-steady-the-co-stability"),
     "vgg_runs": ("05", "depth-size-and-data"),

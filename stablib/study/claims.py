@@ -11,6 +11,8 @@ from stablib.study.verdicts import Claim
 
 JUDGES = {
     "stability": paper_a.stability_claims,
+    "radius_grid": paper_a.protocol_claims,
+    "batch_norm": paper_a.batch_norm_claims,
     "stability_sam": paper_a.sam_claims,
     "vgg_runs": paper_b.complexity_claims,
     "decay_runs": paper_b.decay_claims,

@@ -25,34 +25,56 @@ REGIME = (
     Requirement("a width of at least 128", lambda rows: rows["width"] >= 128),
     Requirement("99% training accuracy", lambda rows: rows["fit"] >= 0.99),
 )
+# Otherwise the protocol measures its own largest radius.
+RESOLVES = Requirement("a radius that reaches most points", lambda rows: rows["unresolved"] <= 0.5)
 
 
 def stability_claims(table: pd.DataFrame) -> Iterator[Claim]:
     for (dataset, depth), runs in table.groupby(["dataset", "depth"], sort=False):
         family = PRIMARY_COUNT if depth == PRIMARY_DEPTH and dataset in PRIMARY_DATA else 0
         for bound, name, method in (
-            ("attack", "S(f)", "by the boundary search"),
-            ("co-stability", "Normalised co-stability", "with BatchNorm folded; see notebook 4"),
+            ("attack", "S(f)", "by the boundary search, which only witnesses it"),
+            ("co-stability", "Normalised co-stability", "with BatchNorm folded: a certificate"),
         ):
-            rows = _test_rows(runs, bound)
-            rows = rows.assign(y=100 * np.log(rows["mean"]), x=np.log2(rows["width"]))
+            rows = _logged(_test_rows(runs, bound))
+            yield judge(_rises(name, method, family), rows)
             yield judge(Question(
-                "A", f"{name} rises with width", "Figure A.1, without numbers",
-                f"growth per doubling of width (%, in logarithms), {method}",
-                lambda seed: slope(seed["x"], seed["y"]), REGIME, ("width", 2), family,
-            ), rows)  # fmt: skip
-            correlation = judge(Question(
                 "A", f"{name} rises with test accuracy", "“correlate strongly”",
-                "correlation across widths; interval cut at ±1",
-                _correlation, REGIME, ("width", 3),
+                "correlation across widths, averaged in Fisher's z",
+                None, REGIME, ("width", 3), interval=_correlation,
             ), rows)  # fmt: skip
-            low, high = np.clip([correlation.low, correlation.high], -1, 1)
-            yield replace(correlation, low=low, high=high)
             yield judge(Question(
                 "A", f"{name} saturates", "Figure A.1, without numbers",
                 "growth at the first doubling less that at the last (%); undefined without growth",
                 None, REGIME, ("width", 3), interval=_saturation,
             ), rows)  # fmt: skip
+        if (runs["bound"] == "local").any():
+            method = "by the local certificate. A rising lower bound does not prove a rising S(f)"
+            yield judge(_rises("Certified S(f)", method), _logged(_test_rows(runs, "local")))
+
+
+def protocol_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    question = _rises("S(f) on the paper's radii", "with failed attacks at the largest radius")
+    for _, runs in table[table["split"] != "train"].groupby(["dataset", "depth"], sort=False):
+        yield judge(replace(question, requires=(*REGIME, RESOLVES)), _logged(runs, "capped"))
+
+
+def batch_norm_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    question = _rises("Co-stability without BatchNorm in L", "which is no certificate")
+    for _, runs in table[table["reading"] != "folded"].groupby(["dataset", "depth"], sort=False):
+        yield judge(question, _logged(runs))
+
+
+def _rises(name: str, method: str, family: int = 0) -> Question:
+    return Question(
+        "A", f"{name} rises with width", "Figure A.1, without numbers",
+        f"growth per doubling of width (%, in logarithms), {method}",
+        lambda seed: slope(seed["x"], seed["y"]), REGIME, ("width", 2), family,
+    )  # fmt: skip
+
+
+def _logged(rows: pd.DataFrame, column: str = "mean") -> pd.DataFrame:
+    return rows.assign(y=100 * np.log(rows[column]), x=np.log2(rows["width"]))
 
 
 def sam_claims(table: pd.DataFrame) -> Iterator[Claim]:
@@ -71,9 +93,12 @@ def _test_rows(runs: pd.DataFrame, bound: str) -> pd.DataFrame:
     return runs[chosen | (runs["status"] != "done")]
 
 
-def _correlation(seed: pd.DataFrame) -> float:
-    varied = (seed[["y", "test_accuracy"]].nunique() > 1).all()
-    return seed["y"].corr(seed["test_accuracy"]) if varied else math.nan
+def _correlation(rows: pd.DataFrame, level: float) -> Interval:
+    """Correlations crowd against ±1, so the interval is taken on their inverse tanh."""
+    found = [seed["y"].corr(seed["test_accuracy"]) for _, seed in rows.groupby("seed")]
+    z = np.arctanh(np.clip(found, -1 + 1e-9, 1 - 1e-9))
+    ours, low, high = np.tanh(seed_interval(pd.Series(z), level))
+    return ours, low, high
 
 
 def _saturation(rows: pd.DataFrame, level: float) -> Interval:

@@ -15,11 +15,11 @@ RULE = (
     "Each claim states what its runs must meet. Settings at which any seed falls short are left "
     "out, and if too few remain the claim is not tested. Otherwise its effect, signed so that the "
     "paper predicts it to be positive, is computed once per seed, and a Student-t interval is "
-    "taken over the seeds (an F interval for a ratio of variances). An interval above 0 is "
-    "supported, one below 0 is contradicted, and anything else, or fewer than two seeds, is "
-    "inconclusive. A paper's primary claims share a 5% chance of error, by Bonferroni's "
-    "correction. The rest are exploratory, with uncorrected 95% intervals. The rows share runs, so "
-    "a count of verdicts means nothing. All seeds share their test images."
+    "taken over the seeds (in Fisher's z for a correlation, and an F interval for a ratio of "
+    "variances). An interval above 0 is supported, one below 0 is contradicted, and anything else, "
+    "or fewer than two seeds, is inconclusive. A paper's primary claims share a 5% chance of "
+    "error, by Bonferroni's correction. The rest are exploratory, with uncorrected 95% intervals. "
+    "The rows share runs, so a count of verdicts means nothing. All seeds share their test images."
 )
 Interval = tuple[float, float, float]
 UNDEFINED = (math.nan, math.nan, math.nan)

@@ -64,6 +64,31 @@ def test_trends_with_width(tmp_path, powers, verdict):
     assert (verdicts["S(f) saturates"] == "supported") == (verdict == "supported")
 
 
+def test_a_correlations_interval_is_fishers(tmp_path):
+    rows = widths([0.5, 1, 2])
+    table = pd.DataFrame(rows).query("bound == 'attack'").groupby("seed")
+    z = [np.arctanh(np.corrcoef(np.log(t["mean"]), t["test_accuracy"])[0, 1]) for _, t in table]
+    half = 4.302653 * np.std(z, ddof=1) / np.sqrt(3)
+    claim = judged(tmp_path, "stability", rows).loc["S(f) rises with test accuracy"]
+    assert list(claim[["low", "high"]]) == approx(np.tanh(np.mean(z) + np.array([-half, half])))
+
+
+@pytest.mark.parametrize(("unresolved", "verdict"), [(0.1, "supported"), (0.9, "not tested")])
+def test_the_protocol_tests_nothing_if_it_mostly_reports_its_cap(tmp_path, unresolved, verdict):
+    rows = [row | {"capped": row["mean"]} for row in widths([1, 1.1], unresolved=unresolved)]
+    assert list(judged(tmp_path, "radius_grid", rows)["verdict"]) == [verdict]
+
+
+def test_the_certificate_and_the_other_reading_of_batch_norm_have_their_own_rows(tmp_path):
+    rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
+    judged(tmp_path, "stability", widths(rising) + widths(falling, bound="local"))
+    rows = widths(rising, reading="folded") + widths(falling, reading="left out")
+    verdicts = judged(tmp_path, "batch_norm", rows)["verdict"]
+    assert verdicts["S(f) rises with width"] == "supported"
+    assert verdicts["Certified S(f) rises with width"] == "contradicted"
+    assert verdicts["Co-stability without BatchNorm in L rises with width"] == "contradicted"
+
+
 def test_each_depth_has_its_own_verdict_and_must_fit(tmp_path):
     rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
     rows = widths(rising) + widths(falling, depth=8) + widths(rising, depth=2, fit=0.9)

@@ -16,6 +16,7 @@ from stablib.report.overview.finding import answer
 from stablib.report.pages import write_report
 from stablib.study import paper_b
 from stablib.study.claims import claims_table
+from stablib.study.tables import read_table
 
 ROOT = Path(__file__).parents[2]
 PUBLISHED = ROOT / "reports" / "cpu"
@@ -110,7 +111,7 @@ def test_the_readme_has_the_overviews_findings(report):
 
 
 def test_a_finding_follows_its_table(tmp_path):
-    table = pd.read_csv(PUBLISHED / "tables" / "stability.csv")
+    table = read_table(PUBLISHED / "tables" / "stability.csv")
     table["mean"] /= table["width"]
     table.to_csv(tmp_path / "stability.csv", index=False)
     finding = TOPICS["stability-and-width"](tmp_path, claims_table(tmp_path))

@@ -87,7 +87,8 @@ def _tune(first: Tensor, later: Sequence[Tensor], dtype: torch.dtype) -> list[Te
         if not all(knobs.grad is not None and knobs.grad.isfinite().all() for knobs in tuning):
             break
         optimiser.param_groups[0]["lr"] = TUNING_RATE * (1 - step / steps)
-        optimiser.step()
+        with first.device:  # PyTorch 2.9 would count the steps on the caller's default device
+            optimiser.step()
         for knobs in tuning:  # keeps the factorisations well away from singular
             knobs.clamp_(-8, 8)[-1].clamp_(-5, 5)
     return [knobs.detach().to(first) for knobs in tuning]

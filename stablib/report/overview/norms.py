@@ -33,10 +33,11 @@ def larger_weights(tables: Path, claims: pd.DataFrame) -> Finding | None:
         * bool(theirs > 0),
         *untested(own.head(1)),
     ]
-    if len(others := own.iloc[1:]):
-        for verdict, rows in others.groupby("verdict"):
-            networks = (f"{row.architecture} on {row.dataset}" for row in rows.itertuples())
-            sentences.append(f"Among the other pairs, it is {verdict} for {listed(networks)}.")
+    others = [
+        f"{verdict} for {listed(f'{r.architecture} on {r.dataset}' for r in rows.itertuples())}"
+        for verdict, rows in own.iloc[1:].groupby("verdict")
+    ]
+    sentences += [f"Among the other pairs it is {'; '.join(others)}."] if others else []
     pairs["network"] = [f"{r.dataset}, VGG-{r.depth}, n = {r.n:,}" for r in pairs.itertuples()]
     pairs["fit"] = np.where(pairs["log10_gamma"].isna(), "ours, γ ≤ 0", "ours")
     figure, (ax,) = plots.panels(1, height=1.1 + 0.24 * pairs["network"].nunique())
@@ -103,7 +104,7 @@ def the_sign(tables: Path, claims: pd.DataFrame) -> Finding | None:
         figure=figure,
         title="Above the line, the result has the paper's sign",
         table="vgg_map",
-        scale=describe_scale(inner),
+        scale=describe_scale(table[table["n"].isin(inner["n"])]),
         reading="Mean ± deviation over seeds. The intervals in the text are uncorrected, at 95%.",
     )
 
@@ -128,14 +129,15 @@ def across_depths(tables: Path, claims: pd.DataFrame) -> Finding | None:
     if np.isfinite(claim["ours"]):
         slope = bracketed(*claim[["ours", "low", "high"]])
         sentences.append(
-            f"Across {claim['architecture']}, a tenfold W goes with {slope} points more robust gap."
+            f"Across the depths that fit, a tenfold W goes with {slope} points more robust gap."
         )
     if unfit := int((rows["gamma"] <= 0).sum()):
         sentences.append(f"W is undefined for {unfit} of the {len(rows)} networks, since γ ≤ 0.")
-    sentences.append(
-        f"The gaps lie between {rows['gap'].min():.0f} and {rows['gap'].max():.0f} points, and "
-        "none can pass 100."
-    )
+    if len(gaps := rows.loc[rows["gamma"] > 0, "gap"]):
+        sentences.append(
+            f"The networks that fit have gaps of {gaps.min():.0f} to {gaps.max():.0f} points, and "
+            "no gap can pass 100."
+        )
     return Finding(
         paper="B",
         topic="Norms and the gap",

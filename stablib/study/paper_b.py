@@ -9,7 +9,7 @@ import pandas as pd
 from stablib.study.verdicts import Claim, Question, Requirement, judge, seed_interval, slope
 
 LEAST_TAU = 4  # the paper's main runs have 4.2 to 20.6
-PAPER_DECAY_LIMIT = 1e-2
+PAPER_DECAY, PAPER_DECAY_LIMIT = 5e-4, 1e-2
 COLLAPSE = 0.8  # a clean training error above this is next to chance
 # The primary claims, on CIFAR-10: VGG-11's product and W are larger after adversarial training,
 # and across depths W goes with the robust gap.
@@ -24,6 +24,11 @@ ACTS = Requirement(f"τ ≥ {LEAST_TAU}", lambda rows: rows["tau"] >= LEAST_TAU)
 ACTS_IF_ANY = Requirement(
     f"τ ≥ {LEAST_TAU} (or no decay)",
     lambda rows: (rows["tau"] >= LEAST_TAU) | (rows["weight_decay"] == 0),
+)
+# Where a given decay breaks training depends on how long it acts.
+AS_LONG = Requirement(
+    "a schedule as long as the paper's shortest",
+    lambda rows: rows["tau"] >= LEAST_TAU / PAPER_DECAY * rows["weight_decay"],
 )
 FITS = Requirement("a fit to the training set (γ > 0)", lambda rows: rows["gamma"] > 0)
 # A network that has learned nothing has no gap, and that is not what the paper means by narrow.
@@ -204,13 +209,14 @@ def _decay_thresholds(runs: pd.DataFrame) -> Iterator[Claim]:
     if len(rows := robust[robust["weight_decay"] >= 6e-3]):
         yield judge(Question(
             "B", "From decay 0.006 the robust margin is negative", "the sign only (§C.4)",
-            "−γ_adv, where it is least", lambda seed: -seed["gamma"].max(), (ACTS,),
+            "−γ_adv, where it is least", lambda seed: -seed["gamma"].max(), (ACTS, AS_LONG),
         ), rows)  # fmt: skip
     if len(rows := robust[robust["weight_decay"] >= 9e-3]):
         yield judge(Question(
             "B", "From decay 0.009 adversarial training collapses", "10 (§C.4)",
             f"clean training error less {COLLAPSE:.0%}, in points, where it is least",
-            lambda seed: 100 * (seed["clean_train_error"].fillna(1).min() - COLLAPSE), (ACTS,),
+            lambda seed: 100 * (seed["clean_train_error"].fillna(1).min() - COLLAPSE),
+            (ACTS, AS_LONG),
         ), rows)  # fmt: skip
     if len(rows := runs[np.isclose(runs["weight_decay"], PAPER_DECAY_LIMIT)]):
         yield judge(Question(

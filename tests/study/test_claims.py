@@ -170,6 +170,13 @@ def test_a_claim_about_failed_training_needs_a_failure(tmp_path, error, verdict)
     assert verdicts.filter(like="collapses").item() == ("supported" if error else "contradicted")
 
 
+@pytest.mark.parametrize(("tau", "verdict"), [(8, "not tested"), (84, "contradicted")])
+def test_a_threshold_of_decay_needs_the_papers_schedule(tmp_path, tau, verdict):
+    verdicts = judged(tmp_path, "decay_runs", pairs(weight_decay=0.01, tau=tau))["verdict"]
+    assert verdicts["From decay 0.006 the robust margin is negative"] == verdict
+    assert verdicts["From decay 0.009 adversarial training collapses"] == verdict
+
+
 def test_a_collapsed_run_does_not_count_as_a_narrow_gap(tmp_path):
     def outcome(gap, error=0.0):
         return lambda seed: {"robust_gap": gap * (1 + seed / 100), "clean_train_error": error}

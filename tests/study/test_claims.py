@@ -165,7 +165,7 @@ def test_a_claim_about_failed_training_needs_a_failure(tmp_path, error, verdict)
     def outcome(seed):
         return {"clean_train_error": error + seed / 1000, "log10_frobenius": 6 + seed / 100}
 
-    verdicts = judged(tmp_path, "decay_runs", pairs(outcome, weight_decay=0.01))["verdict"]
+    verdicts = judged(tmp_path, "decay_runs", pairs(outcome, weight_decay=0.01, tau=84))["verdict"]
     assert verdicts.filter(like="still has the larger norms").tolist() == [verdict]
     assert verdicts.filter(like="collapses").item() == ("supported" if error else "contradicted")
 

@@ -33,7 +33,7 @@ def within_range(squares: Tensor) -> Tensor:
 
 
 def output_grams(
-    weights: Sequence[Tensor], tuned: bool, tuning: torch.dtype = torch.float32
+    weights: Sequence[Tensor], tuned: bool, dtype: torch.dtype = torch.float32
 ) -> list[Tensor]:
     """G = W M⁻¹ Wᵀ of the last layer by ECLipsE-Fast and, if asked, with tuned multipliers too.
 
@@ -42,7 +42,7 @@ def output_grams(
     first, later = weights[0] @ weights[0].T, weights[1:]
     grams = [_recursion(first, later)]
     if tuned and later and grams[0].any():
-        grams.append(_recursion(first, later, _tune(first, later, tuning)))
+        grams.append(_recursion(first, later, _tune(first, later, dtype)))
     return grams
 
 
@@ -70,7 +70,7 @@ def _recursion(gram: Tensor, weights: Sequence[Tensor], tuning: Sequence[Tensor]
 
 
 def _tune(first: Tensor, later: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Adam on the logarithm of the bound. Float32 will do, since the result is only a proposal."""
+    """Adam on the logarithm of the bound, in any `dtype`, since the result is only a proposal."""
     gram = (first / first.diagonal().max()).to(dtype)
     weights = [(weight / weight.norm() * min(weight.shape) ** 0.5).to(dtype) for weight in later]
     tuning = [weight.new_zeros(weight.shape[1] + 1).requires_grad_() for weight in weights]

@@ -39,10 +39,12 @@ def ball_radius(
     known: Tensor,
     budget: float = POINT_BUDGET,
     enough: Tensor | None = None,
+    brisk: bool = False,
 ) -> Tensor:
     """Radii for the rows of x, from at most about `budget` work on each.
 
     The graph is `lowered`, and `known` holds positive radii. Given `enough`, only it is tried.
+    `brisk` leaves out the thorough tuning that larger networks would get.
     """
     first = first_generators(lone := Points.of(graph, x[:1], labels[:1]))
     generators = sum(block.shape[1] for block in max(first.values(), key=len))
@@ -50,7 +52,8 @@ def ball_radius(
 
     def searched(i: slice) -> Tensor:
         needed = None if enough is None else enough[i]
-        return _searched(Points.of(graph, x[i], labels[i], box), first, known[i], budget, needed)
+        points = Points.of(graph, x[i], labels[i], box)
+        return _searched(points, first, known[i], budget, needed, brisk)
 
     return in_parts("certifying", batches(x, 2**20, size), searched, x)
 
@@ -66,7 +69,12 @@ def ball_work(points: Points) -> tuple[float, float]:
 
 
 def _searched(
-    points: Points, first: Generators, known: Tensor, budget: float, enough: Tensor | None
+    points: Points,
+    first: Generators,
+    known: Tensor,
+    budget: float,
+    enough: Tensor | None,
+    brisk: bool,
 ) -> Tensor:
     """From the forecast's radius towards the one that proves exactly itself."""
     forecast, ceiling, allowed = Forecast.of(points.rough), torch.full_like(known, math.inf), None
@@ -77,7 +85,7 @@ def _searched(
     # A trial that is too large costs little on a shallow network, and everything on a deep one.
     radius = forecast.provable().to(known) / (1 + max(0, len(everything) - 6) / 30)
     radius = radius.where(radius.isfinite() & (radius > 0), 3 * known).minimum(ceiling)
-    thorough = bool(
+    thorough = not brisk and bool(
         (most > QUICK or points.room) and 2 * (forecast.cost(radius).max() + THOROUGH) < budget
     )
     radius *= (1.25 if points.room else 1.15) if thorough else 1.06 if allowed is None else 1

@@ -82,12 +82,18 @@ def certificates(
     methods: Sequence[str] | None = None,
     norm: str = "l2",
     box: Box = None,
+    brisk: bool = False,
 ) -> dict[str, Tensor]:
-    """The radii by each method; by default, by the strongest global one and the local one."""
-    return certify(Proof.of(classifier, x, box), methods, norm).radii
+    """The radii by each method; by default, by the strongest global one and the local one.
+
+    With `brisk`, a large network's local bound gets no more tuning than a small one's.
+    """
+    return certify(Proof.of(classifier, x, box), methods, norm, brisk).radii
 
 
-def certify(proof: Proof, methods: Sequence[str] | None, norm: str) -> Certified:
+def certify(
+    proof: Proof, methods: Sequence[str] | None, norm: str, brisk: bool = False
+) -> Certified:
     check_norm(norm)
     radii, note = {}, None
     for method in methods or ("tuned", "local"):
@@ -97,7 +103,7 @@ def certify(proof: Proof, methods: Sequence[str] | None, norm: str) -> Certified
     if "local" in radii:
         known = radii.pop("local")
         rows = ((known > 0) & known.isfinite()).nonzero()[:, 0]
-        found, note = _local(proof, rows, known[rows], norm, methods is None)
+        found, note = _local(proof, rows, known[rows], norm, methods is None, brisk)
         if found is not None:
             radii["local"] = known.index_put((rows,), found)
     kept = (1 - proof.stray / proof.gaps.amin(1)).nan_to_num_(0).clamp_(0, 1) * (1 - ROUNDING)
@@ -105,7 +111,7 @@ def certify(proof: Proof, methods: Sequence[str] | None, norm: str) -> Certified
 
 
 def _local(
-    proof: Proof, rows: Tensor, known: Tensor, norm: str, is_auto: bool
+    proof: Proof, rows: Tensor, known: Tensor, norm: str, is_auto: bool, brisk: bool
 ) -> tuple[Tensor | None, str | None]:
     """The radii of these rows, or None if they cost too much; and what to tell the caller.
 
@@ -132,7 +138,8 @@ def _local(
     _announce(len(rows), (crown + in_a_ball * min(usual, allowed, 1e30)) / speed)
     if in_a_ball:
         ball, setting = proof.ball_around(norm), (proof.x[rows], proof.labels[rows], proof.box)
-        known = known.fmax(ball_radius(proof.lowered, *setting, known * ball, allowed) / ball)
+        found = ball_radius(proof.lowered, *setting, known * ball, allowed, brisk=brisk)
+        known = known.fmax(found / ball)
     if crown:
         parts, start = proof.parts(torch.arange(len(rows), device=rows.device)), known
         known = in_parts(

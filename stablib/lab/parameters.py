@@ -30,7 +30,7 @@ UNIFORM |= {
     "per_depth",
 }
 UNIFORM |= {"map_sizes", "map_taus", "map_rates", "map_steps", "map_short_recipe"}
-UNIFORM |= {"certified_points"}
+UNIFORM |= {"certified_points", "train_share", "check_points"}
 # Far beyond any sensible run. Past them lies an allocator's error, or a wait without end.
 LIMITS = {"workers": 512, "widths": 32_768, "depths": 1000, "width": 8, "epochs": 10**6}
 LIMITS |= {"draws": 10**7, "dimensions": 10**5, "resolution": 10**4, "map_steps": 10**7}

@@ -235,8 +235,11 @@ class Lab:
 def open_lab(notebook: str, namespace: Mapping[str, Any]) -> tuple[Lab, Any]:
     """Check a notebook's parameters, found among its variables. Returns the lab and its grid."""
     reject_unknown(injected_names(namespace), parameter_names(notebook))
-    if "float64" not in namespace:  # written before these two existed, so its stored runs lack them
-        namespace = {"float64": False, "draw_subsets": False, **namespace}
+    if "float64" not in namespace:  # written before these existed, so its stored runs lack them
+        namespace = {
+            **dict.fromkeys(("float64", "draw_subsets", "exact_statistics"), False),
+            **namespace,
+        }
     lab = checked_lab(notebook, namespace)
     if not lab.settings.redraw:
         before, grid = read_json(lab.settings_file) or {}, asdict(lab.grid)

@@ -28,6 +28,8 @@ PASSES: dict[str, Callable[[dict[str, Any]], float]] = {
     "attack_comparison": lambda given: given["steps"] + 300,
     "margin_brackets": lambda given: 1e5,
     "stability": lambda given: 2 * 120,
+    "two_measures": lambda given: 120,
+    "high_effort": lambda given: 2000,
     "accuracy_curves": lambda given: 120,
     "radius_grid_protocol": lambda given: 2 * 300,
 }

@@ -1,6 +1,8 @@
 """The verdicts that a folder of result tables gives on the two papers."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -9,11 +11,18 @@ from stablib.study import paper_a, paper_b
 from stablib.study.tables import finished, read_table
 from stablib.study.verdicts import Claim
 
-JUDGES = {
+JUDGES: dict[str, Callable[[pd.DataFrame], Iterator[Claim]]] = {
     "stability": paper_a.stability_claims,
     "radius_grid": paper_a.protocol_claims,
+    "radius_grid_full": partial(paper_a.protocol_claims, full=True),
+    "high_effort": paper_a.effort_claims,
     "batch_norm": paper_a.batch_norm_claims,
+    "fixed_epochs": partial(paper_a.control_claims, when=" at fixed epochs"),
+    "weight_norms": paper_a.norm_claims,
     "stability_sam": paper_a.sam_claims,
+    "networks": paper_a.control_claims,
+    "networks_radius_grid": partial(paper_a.protocol_claims, full=True),
+    "networks_high_effort": paper_a.effort_claims,
     "vgg_runs": paper_b.complexity_claims,
     "decay_runs": paper_b.decay_claims,
 }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context, Decimal
 from itertools import product
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -71,12 +71,20 @@ class MLPGrid(DataGrid):
     batch_size: PositiveInt = 256
     lr: PositiveFloat = 1e-3
     target_accuracy: PositiveFloat = 0.99
+    exact_statistics: bool = False  # for BatchNorm, in place of its running averages
     sam: bool = False
     asam: bool = False
     compare_sam: bool = False  # also train the first depth with SAM switched the other way
+    fixed_epochs: NonNegativeInt = 0  # of a control that does not stop at the target; 0 for none
+    networks: tuple[Literal["step", "cnn"], ...] = ()  # also train these, at the first depth
+    cnn_samples: PositiveInt | None = None  # replaces `n` for the CNNs
+    other_seeds: PositiveInt | None = None  # how many seeds these and the later depths get
+    other_max_width: PositiveInt | None = None  # the widest control at fixed epochs, or network
     points: PositiveInt | None = None  # attacked per split; None for all
     protocol_points: PositiveInt | None = None  # the same for the paper's slower protocol
     local_points: PositiveInt = 100  # certified locally per split, which costs far more
+    train_share: Annotated[float, Field(gt=0, le=1)] = 1.0  # of those, on the training split
+    check_points: PositiveInt = 50  # test points that are searched again at high effort
 
     @property
     def sharpness(self) -> str:
@@ -96,13 +104,38 @@ class MLPGrid(DataGrid):
             for run in g._runs(name, g.depths[:1], "sam" if g.sharpness == "none" else "none")
         ]
 
-    def _runs(self, dataset: str, depths: tuple[int, ...], sharpness: str) -> list[Run]:
+    def fixed_runs(self) -> list[MLPRun]:
+        return [
+            replace(run, epochs=g.fixed_epochs, to_the_cap=True)
+            for name, g in self.parts()
+            if g.fixed_epochs
+            for run in g._reduced()._runs(name, g.depths, g.sharpness)
+        ]
+
+    def network_runs(self) -> list[MLPRun]:
+        runs = []
+        for name, g in self.parts():
+            for network in g.networks:
+                own = replace(g._reduced(), n=g.cnn_samples or g.n if network == "cnn" else g.n)
+                runs += [replace(r, network=network) for r in own._runs(name, g.depths[:1], "none")]
+        return runs
+
+    def small_widths(self) -> tuple[int, ...]:
+        most = max(self.other_max_width or math.inf, min(self.widths))
+        return tuple(width for width in self.widths if width <= most)
+
+    def _reduced(self) -> Self:
+        return replace(self, widths=self.small_widths(), seeds=self.seeds[: self.other_seeds])
+
+    def _runs(self, dataset: str, depths: tuple[int, ...], sharpness: str) -> list[MLPRun]:
         shared = _fields(self, "n", "epochs", "batch_size", "lr", "target_accuracy")
         shared |= {"dataset": dataset, "sharpness": sharpness, "rho": SAM_RADIUS[sharpness]}
         shared["draw_subset"] = self.draw_subsets and self.n is not None
+        shared["exact_statistics"] = self.exact_statistics
         return [
             MLPRun(depth=depth, width=width, seed=seed, **shared)
-            for depth, width, seed in product(depths, self.widths, self.seeds)
+            for depth, width in product(depths, self.widths)
+            for seed in self.seeds[: None if depth == self.depths[0] else self.other_seeds]
         ]
 
 

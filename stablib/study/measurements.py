@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,10 @@ from stablib.resuming import in_parts
 from stablib.stability import measure_stability
 from stablib.training.data import Data, Split
 from stablib.training.loop import accuracy
+from stablib.training.models import Heaviside
 
-PAPER_RADII = (0.002, 0.01, 0.05, 0.1)
+PAPER_RADII = (0.002, 0.01, 0.05, 0.1)  # of paper A's short version
+FULL_RADII = (0.01, 0.05, 0.1, 0.2, 0.5, 1, 2)  # of its full version, at second hand
 PERCENTILES = (1, 3, 5)
 
 
@@ -34,15 +37,17 @@ def accuracies(model: nn.Module, data: Data) -> Rows:
 
 
 @isolated
-def stability(model: nn.Module, data: Data, points: int | None, local_points: int) -> Rows:
+def stability(
+    model: nn.Module, data: Data, points: int | None, local_points: int, train_share: float = 1.0
+) -> Rows:
     """Per split, the mean of each bound on the distance to the boundary, in all of space.
 
     "attack" is the upper bound; "co-stability" is paper A's mean score gap over ECLipsE's
     constant, and "paper" the same over √2. The rest are certificates. `looseness` is the attack's
-    mean over the bound's, on the same points.
+    mean over the bound's, on the same points. The training split gets `train_share` of both counts.
     """
     # One batch for both splits, so that the global constants are computed once.
-    parts = [split.head(points).x for split in data.splits.values()]
+    parts = list(_first(data, points, train_share).values())
     classifier, x = prepare(model, torch.cat(parts))
     bounds = {"attack": boundary_distance(model, x).distance}
     bounds["co-stability"] = margins(*classifier.scores_and_labels(x)) / torch.tensor(
@@ -53,14 +58,21 @@ def stability(model: nn.Module, data: Data, points: int | None, local_points: in
     rows, shared = [], {"test_accuracy": accuracy(model, data.test)}
     for i, (name, part) in enumerate(zip(data.splits, parts, strict=True)):
         own = {key: b.split([len(p) for p in parts])[i].cpu().numpy() for key, b in bounds.items()}
-        local = certificates(classifier, part[:local_points], ["local"])["local"].cpu().numpy()
-        own["local"] = np.maximum(local, own["tuned"][:local_points])
+        few = part[: len(_first(data, local_points, train_share)[name])]
+        # Briskly, or the wider networks would get more tuning, and that would pass for a trend.
+        local = certificates(classifier, few, ["local"], brisk=True)["local"].cpu().numpy()
+        own["local"] = np.maximum(local, own["tuned"][: len(few)])
         for bound, values in own.items():
             looseness = own["attack"][: len(values)].mean() / values.mean()
             summary = {"mean": float(values.mean()), "stderr": standard_error(values)}
             summary |= {"points": len(values), "looseness": float(looseness), **shared}
             rows.append({"split": name, "bound": bound, "not_found": _infinite(values), **summary})
     return rows
+
+
+def _first(data: Data, points: int | None, train_share: float) -> dict[str, Tensor]:
+    train = data.train.head(points).x
+    return {"train": train[: math.ceil(len(train) * train_share)], "test": data.test.head(points).x}
 
 
 def _infinite(values: np.ndarray) -> int:
@@ -83,21 +95,24 @@ def batch_norm_readings(model: nn.Sequential, data: Data, points: int | None) ->
 
 
 def radius_grid_protocol(
-    model: nn.Module, data: Data, points: int | None, radii: Sequence[float] = PAPER_RADII
+    model: nn.Module,
+    data: Data,
+    points: int | None,
+    radii: Sequence[float] = PAPER_RADII,
+    train_share: float = 1.0,
 ) -> Rows:
     """Paper A's protocol: the smallest of the radii at which any of three Foolbox attacks succeeds.
 
     The paper does not say what becomes of the other points, so both readings are returned:
     `capped` counts them at the largest radius, and `resolved_mean` leaves them out.
     """
-    rows = []
-    for name, split in data.splits.items():
-        x = split.head(points).x
+    rows, shared = [], {"test_accuracy": accuracy(model, data.test)}
+    for name, x in _first(data, points, train_share).items():
         smallest = _smallest_radii(model, x, radii)
         resolved = smallest.isfinite()
         row = {"split": name, "points": len(x), "unresolved": float((~resolved).float().mean())}
         row["capped"] = float(smallest.clamp(max=max(radii)).mean())
-        rows.append(row | {"resolved_mean": float(smallest[resolved].mean())})
+        rows.append(row | {"resolved_mean": float(smallest[resolved].mean())} | shared)
     return rows
 
 
@@ -109,15 +124,19 @@ def _smallest_radius(model: nn.Module, x: Tensor, radii: Sequence[float]) -> Ten
     import foolbox  # slow to import, and needed only here
 
     classifier, x = prepare(model, x)  # a copy, since Foolbox fills the gradients of the weights
+    for layer in classifier.model.modules():
+        if isinstance(layer, Heaviside):  # Foolbox needs a slope, so it gets the one of training
+            layer.train()
     wrapped = foolbox.PyTorchModel(classifier.model, bounds=(0, 1), device=x.device)
-    labels, smallest = classifier.labels(x), x.new_full((len(x),), math.inf)
-    attacks = foolbox.attacks.FGM(), foolbox.attacks.L2PGD(), foolbox.attacks.L2DeepFoolAttack()
+    labels, radii = classifier.labels(x), sorted(radii)
     with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []), torch.enable_grad():
         torch.manual_seed(0)
-        for attack in attacks:
-            successes = attack(wrapped, x, labels, epsilons=list(radii))[2]
-            for radius, success in zip(radii, successes, strict=True):
-                smallest[success] = smallest[success].clamp(max=radius)
+        successes = foolbox.attacks.L2DeepFoolAttack()(wrapped, x, labels, epsilons=radii)[2]
+        smallest = x.new_tensor(radii)[:, None].where(successes, math.inf).amin(0)
+        for attack, radius in product((foolbox.attacks.FGM(), foolbox.attacks.L2PGD()), radii):
+            # A point that is resolved within this radius has nothing to gain from it.
+            if len(rows := (smallest > radius).nonzero()[:, 0]):
+                smallest[rows[attack(wrapped, x[rows], labels[rows], epsilons=radius)[2]]] = radius
     return smallest
 
 

@@ -27,47 +27,110 @@ REGIME = (
 )
 # Otherwise the protocol measures its own largest radius.
 RESOLVES = Requirement("a radius that reaches most points", lambda rows: rows["unresolved"] <= 0.5)
+PAPER_WIDTHS = {"CIFAR-10": 4}  # how many it has; five on MNIST
+FIGURE, FULL_VERSION = "Figure A.1, without numbers", "The full version, at second hand"
+MEASURES = {
+    "attack": ("S(f)", "by the boundary search, which only witnesses it"),
+    "co-stability": ("Normalised co-stability", "with BatchNorm folded: a certificate"),
+}
 
 
 def stability_claims(table: pd.DataFrame) -> Iterator[Claim]:
-    for (dataset, depth), runs in table.groupby(["dataset", "depth"], sort=False):
+    for runs in _families(table):
+        dataset, depth = runs[["dataset", "depth"]].iloc[0]
         family = PRIMARY_COUNT if depth == PRIMARY_DEPTH and dataset in PRIMARY_DATA else 0
-        for bound, name, method in (
-            ("attack", "S(f)", "by the boundary search, which only witnesses it"),
-            ("co-stability", "Normalised co-stability", "with BatchNorm folded: a certificate"),
-        ):
-            rows = _logged(_test_rows(runs, bound))
-            yield judge(_rises(name, method, family), rows)
-            yield judge(Question(
-                "A", f"{name} rises with test accuracy", "“correlate strongly”",
-                "correlation across widths, averaged in Fisher's z",
-                None, REGIME, ("width", 3), interval=_correlation,
-            ), rows)  # fmt: skip
-            yield judge(Question(
-                "A", f"{name} saturates", "Figure A.1, without numbers",
-                "growth at the first doubling less that at the last (%); undefined without growth",
-                None, REGIME, ("width", 3), interval=_saturation,
-            ), rows)  # fmt: skip
+        for bound, (name, method) in MEASURES.items():
+            yield from _trends(name, _rises(name, method, family), _test_rows(runs, bound))
         if (runs["bound"] == "local").any():
+            name = "Certified S(f)"
             method = "by the local certificate. A rising lower bound does not prove a rising S(f)"
-            yield judge(_rises("Certified S(f)", method), _logged(_test_rows(runs, "local")))
+            yield from _trends(name, _rises(name, method), _test_rows(runs, "local"))
 
 
-def protocol_claims(table: pd.DataFrame) -> Iterator[Claim]:
-    question = _rises("S(f) on the paper's radii", "with failed attacks at the largest radius")
-    for _, runs in table[table["split"] != "train"].groupby(["dataset", "depth"], sort=False):
-        yield judge(replace(question, requires=(*REGIME, RESOLVES)), _logged(runs, "capped"))
+def protocol_claims(table: pd.DataFrame, full: bool = False) -> Iterator[Claim]:
+    name = "S(f) on the full version's radii" if full else "S(f) on the short version's radii"
+    question = _rises(name, f"with failed attacks at the largest radius, {2 if full else 0.1}")
+    question = replace(question, requires=(*REGIME, RESOLVES))
+    question = replace(question, paper_value=FULL_VERSION) if full else question
+    for runs in _families(table[table["split"] != "train"]):
+        yield from _trends(name, question, runs.assign(mean=runs["capped"]))
+
+
+def effort_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    question = _rises("S(f) at high effort", "by a more thorough search of fewer points")
+    for runs in _families(table):
+        yield judge(question, _logged(runs, "high"))
 
 
 def batch_norm_claims(table: pd.DataFrame) -> Iterator[Claim]:
     question = _rises("Co-stability without BatchNorm in L", "which is no certificate")
-    for _, runs in table[table["reading"] != "folded"].groupby(["dataset", "depth"], sort=False):
+    for runs in _families(table[table["reading"] != "folded"]):
         yield judge(question, _logged(runs))
+
+
+def control_claims(table: pd.DataFrame, when: str = "") -> Iterator[Claim]:
+    """The two rises, in an experiment that the full version adds."""
+    for runs in _families(table):
+        for bound, (name, method) in MEASURES.items():
+            if bound == "attack" or (runs["bound"] == bound).any():
+                question = replace(_rises(name + when, method), paper_value=FULL_VERSION)
+                yield judge(question, _logged(_test_rows(runs, bound)))
+
+
+def norm_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    question = Question(
+        "A", "Larger weight norms do not mean a lower test accuracy",
+        "The full version's abstract: norms say little",
+        "correlation of log W with test accuracy across widths; paper B's bound suggests a "
+        "negative one", None, REGIME, ("width", 3), interval=correlation,
+    )  # fmt: skip
+    for runs in _families(table):
+        yield judge(question, runs.assign(y=log10_w(runs)))
+
+
+def log10_w(rows: pd.DataFrame) -> pd.Series:
+    """Paper B's Frobenius product over its margin γ. Undefined unless γ is positive."""
+    return rows["log10_frobenius"] - np.log10(rows["gamma"].where(rows["gamma"] > 0))
+
+
+def is_proven(runs: pd.DataFrame) -> bool:
+    """Whether all the widest networks' lower bounds clear all the narrowest ones' upper bounds.
+
+    Few points are certified, so the attack is taken on those same points.
+    """
+    local = runs[(runs["split"] == "test") & (runs["bound"] == "local")]
+    ends = local.assign(upper=local["mean"] * local["looseness"]).groupby("width")
+    return bool(ends["mean"].min().iloc[-1] > ends["upper"].max().iloc[0])
+
+
+def _families(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """The runs that differ only in width and seed, or in what a table sets side by side."""
+    keys = [name for name in ("dataset", "depth", "network") if name in table]
+    return [runs for _, runs in table.groupby(keys, sort=False)]
+
+
+def _trends(name: str, rises: Question, runs: pd.DataFrame) -> Iterator[Claim]:
+    """The three things that the paper says of a measure."""
+    rows, other = _logged(runs), replace(rises, family=0, of_seed=None)
+    yield judge(rises, rows)
+    if "test_accuracy" in rows:
+        yield judge(replace(
+            other, claim=f"{name} rises with test accuracy", paper_value="“correlate strongly”",
+            effect="correlation across widths, averaged in Fisher's z",
+            varies=("width", 3), interval=correlation,
+        ), rows)  # fmt: skip
+    if "network" not in rows:
+        yield judge(replace(
+            other, claim=f"{name} saturates",
+            effect="fall in the growth (%) from one doubling to the next, by a parabola through "
+            "all widths; undefined without growth",
+            varies=("width", PAPER_WIDTHS.get(rows["dataset"].iloc[0], 5)), interval=_saturation,
+        ), rows)  # fmt: skip
 
 
 def _rises(name: str, method: str, family: int = 0) -> Question:
     return Question(
-        "A", f"{name} rises with width", "Figure A.1, without numbers",
+        "A", f"{name} rises with width", FIGURE,
         f"growth per doubling of width (%, in logarithms), {method}",
         lambda seed: slope(seed["x"], seed["y"]), REGIME, ("width", 2), family,
     )  # fmt: skip
@@ -83,7 +146,7 @@ def sam_claims(table: pd.DataFrame) -> Iterator[Claim]:
         "ln of the variance over seeds without SAM, over that with it",
         None, REGIME, ("sharpness", 2), interval=_variance_ratio,
     )  # fmt: skip
-    for _, runs in table.groupby(["dataset", "depth"], sort=False):
+    for runs in _families(table):
         yield judge(question, _test_rows(runs, "co-stability"))
 
 
@@ -93,8 +156,8 @@ def _test_rows(runs: pd.DataFrame, bound: str) -> pd.DataFrame:
     return runs[chosen | (runs["status"] != "done")]
 
 
-def _correlation(rows: pd.DataFrame, level: float) -> Interval:
-    """Correlations crowd against ±1, so the interval is taken on their inverse tanh."""
+def correlation(rows: pd.DataFrame, level: float = 0.95) -> Interval:
+    """Of `y` with test accuracy. Correlations crowd against ±1, so they are averaged in z."""
     found = [seed["y"].corr(seed["test_accuracy"]) for _, seed in rows.groupby("seed")]
     z = np.arctanh(np.clip(found, -1 + 1e-9, 1 - 1e-9))
     ours, low, high = np.tanh(seed_interval(pd.Series(z), level))
@@ -102,16 +165,19 @@ def _correlation(rows: pd.DataFrame, level: float) -> Interval:
 
 
 def _saturation(rows: pd.DataFrame, level: float) -> Interval:
-    curves = rows.pivot_table("y", "seed", "x")
-    growth = curves.diff(axis=1).iloc[:, 1:] / np.diff(curves.columns)
-    first, last = growth.iloc[:, 0], growth.iloc[:, -1]
-    return seed_interval(first - last, level) if first.mean() > 0 else UNDEFINED
+    curves = rows.pivot_table("y", "x", "seed").dropna(axis=1)  # the seeds that have every width
+    x = curves.index.to_numpy(float)
+    if curves.empty or not np.isfinite(curves.to_numpy()).all():
+        return UNDEFINED
+    bend, first_growth, _ = np.polyfit(x - x[0], curves.to_numpy(), 2)
+    return seed_interval(pd.Series(-2 * bend), level) if first_growth.mean() > 0 else UNDEFINED
 
 
 def _variance_ratio(rows: pd.DataFrame, level: float) -> Interval:
-    pooled = []
+    # The variance changes with the width, so only widths that have both kinds of run count.
+    pooled, shared = [], rows[rows.groupby("width")["sharpness"].transform("nunique") > 1]
     for plain in (True, False):
-        cells = rows[(rows["sharpness"] == "none") == plain].groupby("width")["mean"]
+        cells = shared[(shared["sharpness"] == "none") == plain].groupby("width")["mean"]
         freedom = (cells.count() - 1).sum()
         squares = (cells.var() * (cells.count() - 1)).sum()
         pooled.append((squares / freedom if squares else math.nan, freedom))

@@ -25,6 +25,8 @@ PARTS = {
     "decay": Part("06", "B: weight decay"),
     "deep-mlps": Part("04", "A: the same at the other depths"),
     "sam": Part("04", "A: SAM steadies the co-stability"),
+    "fixed-epochs": Part("04", "A: the trends, when every width trains equally long"),
+    "networks": Part("04", "A, full version: Heaviside MLPs and CNNs"),
     "other-data": Part("05", "B: the same on CIFAR-100, for its Table 3"),
     "law": Part("02", "A: the law of robustness"),
 }
@@ -44,7 +46,8 @@ def parts_of(notebook: str, grid: Grid) -> dict[str, list[Run]]:
     elif isinstance(grid, MLPGrid):
         depths = {name: each.depths[0] for name, each in grid.parts()}
         shallow = [run for run in grid.main_runs() if run.depth == depths[run.dataset]]
-        chosen = {"widths": shallow, "deep-mlps": grid.main_runs()}
+        chosen = {"widths": shallow, "deep-mlps": grid.main_runs(), "sam": grid.control_runs()}
+        chosen |= {"fixed-epochs": grid.fixed_runs()}
     parts: dict[str, list[Run]] = {name: [] for name in names}
     for run in planned_runs(notebook, grid):
         parts[next(name for name in names if run in chosen.get(name, [run]))].append(run)

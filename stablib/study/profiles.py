@@ -24,6 +24,7 @@ QUICK_MLPS = MLPGrid(
     points=200,
     protocol_points=50,
     local_points=25,
+    check_points=10,
 )
 QUICK_VGGS = ComplexityGrid(
     datasets=("mnist5k",),
@@ -49,13 +50,22 @@ QUICK_VGGS = ComplexityGrid(
 
 CPU_MLPS = MLPGrid(
     datasets=("mnist", "cifar10"),
-    per_dataset={"mnist": {"compare_sam": True}, "cifar10": {"n": 5000}},
-    seeds=THREE,
-    widths=(128, 256, 512),
-    epochs=150,
-    points=500,
-    protocol_points=60,
-    local_points=20,
+    per_dataset={
+        "mnist": {"sam": True, "compare_sam": True, "fixed_epochs": 5, "networks": ("step",)},
+        "cifar10": {"widths": (128, 256, 512, 1024), "networks": ("cnn",)},
+    },
+    seeds=FIVE,
+    widths=(128, 256, 512, 1024, 2048),
+    epochs=300,  # in a pilot, the slowest at depth 4 took 81: width 128 on CIFAR-10
+    exact_statistics=True,
+    cnn_samples=10_000,
+    other_seeds=3,
+    other_max_width=512,
+    points=1000,
+    protocol_points=200,
+    local_points=100,
+    train_share=0.1,
+    check_points=30,
     draw_subsets=True,
 )
 CPU_VGGS = ComplexityGrid(
@@ -89,14 +99,13 @@ CPU_DECAY = _ablation(
 )
 
 PAPER_MLPS = MLPGrid(
-    datasets=("mnist", "cifar10"),
-    per_dataset={
-        "mnist": {"sam": True, "compare_sam": True},
-        "cifar10": {"widths": (128, 256, 512, 1024)},
-    },
+    datasets=CPU_MLPS.datasets,
+    per_dataset=CPU_MLPS.per_dataset,
     seeds=FIVE,
-    widths=(128, 256, 512, 1024, 2048),
+    widths=CPU_MLPS.widths,
     epochs=500,
+    exact_statistics=True,
+    check_points=200,
 )
 PAPER_LAW = LawGrid(
     datasets=("mnist", "cifar10", "cifar100"),

@@ -4,11 +4,11 @@ They are planned together so that a run gets all its measurements while its weig
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from stablib.experiments.jobs import Job, Measurement, Rows
-from stablib.study import measurements
+from stablib.study import controls, measurements
 from stablib.study.grids import ComplexityGrid, DecayGrid, Grid, LawGrid, MLPGrid, VGGGrid
 from stablib.study.tables import Source
 from stablib.training.runs import Run
@@ -68,21 +68,38 @@ def planned_runs(notebook: str, grid: Grid) -> list[Run]:
 
 
 def _stability(grid: MLPGrid) -> dict[str, Sweep]:
-    runs, budget = grid.main_runs(), {"points": grid.points, "local_points": grid.local_points}
-    widest = [
-        max((r for r in runs if (r.dataset, r.depth) == (name, g.depths[0])), key=lambda r: r.width)
+    runs, others = grid.main_runs(), grid.network_runs()
+    shown = [  # the first seed of the first depth
+        run
         for name, g in grid.parts()
+        for run in runs
+        if (run.dataset, run.depth, run.seed) == (name, g.depths[0], g.seeds[0])
     ]
-    each_width = [r for r in runs for w in widest if r == replace(w, width=r.width)]
+    widest = {name: max(g.small_widths()) for name, g in grid.parts()}
+    curves = [run for run in shown if run.width == widest[run.dataset]]
     compared = {(run.dataset, run.depth, run.width) for run in grid.control_runs()}
     twins = [run for run in grid.runs() if (run.dataset, run.depth, run.width) in compared]
+    share = {"train_share": grid.train_share}
+    budget = {"points": grid.points, "local_points": grid.local_points} | share
+    short = Measurement(measurements.radius_grid_protocol, {"points": grid.protocol_points} | share)
+    full = Measurement(short.function, short.settings | {"radii": measurements.FULL_RADII})
+    both = Measurement(controls.two_measures, {"points": grid.points})
+    check = Measurement(controls.high_effort, {"points": grid.check_points})
     return {
         "stability": _of(runs, measurements.stability, **budget),
-        "stability_sam": _of(twins, measurements.stability, **budget),
-        "radius_grid": _of(runs, measurements.radius_grid_protocol, points=grid.protocol_points),
+        "stability_sam": Sweep(twins, both),
+        "radius_grid": Sweep(runs, short),
+        "radius_grid_full": Sweep(runs, full),
+        "high_effort": Sweep(runs, check),
         "batch_norm": _of(runs, measurements.batch_norm_readings, points=grid.points),
-        "boundary_images": _of(each_width, measurements.boundary_images, count=8),
-        "accuracy_curves": _of(widest, measurements.accuracy_curves, points=4 * grid.local_points),
+        "weight_norms": _of(runs, controls.weight_norms),
+        "boundary_images": _of(shown, measurements.boundary_images, count=8),
+        "accuracy_curves": _of(curves, measurements.accuracy_curves, points=2 * grid.local_points),
+        "fixed_epochs": Sweep(grid.fixed_runs(), both),
+        # On the protocol's points, so that the two can be set side by side.
+        "networks": _of(others, controls.two_measures, points=grid.protocol_points),
+        "networks_radius_grid": Sweep(others, full),
+        "networks_high_effort": Sweep(others, check),
     }
 
 

@@ -12,7 +12,7 @@ from stablib.experiments.store import Store
 from stablib.files import digest, read_json, write_atomically
 from stablib.progress import say
 from stablib.training.data import DATASETS
-from stablib.training.runs import VGGRun
+from stablib.training.runs import NETWORKS, VGGRun
 
 Source = Measurement | Callable[[Job], Rows]
 SETTLED = ("done", "diverged")
@@ -121,8 +121,14 @@ def _labels(job: Job) -> dict[str, Any]:
         recipe = {"training": run.training, "weight_decay": run.weight_decay, "lr": run.lr}
         recipe["tau"] = run.tau
     else:
-        recipe = {"sharpness": run.settings()["sharpness"]}
+        settings = run.settings()
+        recipe = {"sharpness": settings["sharpness"]}
+        recipe |= {"network": NETWORKS[settings["network"]]} if "network" in settings else {}
     return labels | sizes | recipe | {"d": train.x[0].numel()}
+
+
+def network_of(table: pd.DataFrame) -> str:
+    return "s and ".join(table["network"].unique()) if "network" in table else "MLP"
 
 
 def describe_scale(table: pd.DataFrame) -> str:
@@ -135,6 +141,7 @@ def describe_scale(table: pd.DataFrame) -> str:
     if "training" in table:
         parts.append(f"VGG-{listed(table['depth'])} at {listed(table['width'], 'g')}× width")
     else:
-        parts.append(f"MLPs of depth {listed(table['depth'])}, width {listed(table['width'], '')}")
+        sizes = f"depth {listed(table['depth'])}, width {listed(table['width'], '')}"
+        parts.append(f"{network_of(table)}s of {sizes}")
     seeds = "seeds" if table["seed"].nunique() > 1 else "seed"
     return "; ".join([*parts, f"{seeds} {listed(table['seed'])}"])

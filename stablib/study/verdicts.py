@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from stablib.study.tables import SETTLED, describe_scale
+from stablib.study.tables import SETTLED, describe_scale, network_of
 
 RULE = (
     "Each claim states what its runs must meet. Settings at which any seed falls short are left "
@@ -87,6 +87,7 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
             interval = seed_interval(pd.Series(effects, dtype=float), level)
     shown = rows if reason else kept
     depths = "/".join(str(depth) for depth in sorted(rows["depth"].unique()))
+    name = "VGG-" if "training" in rows else f"{network_of(rows)} of depth "
     return Claim(
         question.paper,
         question.claim,
@@ -95,7 +96,7 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
         question.effect,
         *interval,
         describe_scale(shown),
-        architecture=f"VGG-{depths}" if "training" in rows else f"MLP of depth {depths}",
+        architecture=name + depths,
         role="primary" if question.family else "exploratory",
         level=level,
         requires="; ".join(each.text for each in question.requires),

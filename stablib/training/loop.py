@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim.swa_utils import update_bn
 
 from stablib.attacks.within_radius import Threat, ascend
 from stablib.network.fast_layers import tuned_for_gradients
@@ -21,7 +22,7 @@ from stablib.network.outputs import Logits, scores_in
 from stablib.network.tracing import UnsupportedModel, read_chain
 from stablib.training.data import Data, Split, crop_and_flip
 from stablib.training.optim import sam_backward
-from stablib.training.runs import Run, VGGRun, batch_starts
+from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
 from stablib.training.variant import Variant
 
 RECIPE_VERSION = 1  # part of every run's key: raise it when a change here alters trained weights
@@ -54,6 +55,8 @@ class Trainer:
     def finished(self) -> bool:
         if self.diverged or len(self.history) >= self.run.epochs:
             return True
+        if isinstance(self.run, MLPRun) and self.run.to_the_cap:
+            return False
         target = self.recipe.target_accuracy
         return bool(target and self.history and self.history[-1]["accuracy"] >= target)
 
@@ -79,6 +82,9 @@ class Trainer:
         with seeded(seed + 1):  # for dropout, and whatever else a variant draws
             for rows in order.tensor_split(list(batch_starts(len(x), self.run.batch_size)[1:])):
                 total += self.step(x[rows], y[rows], generator) * len(rows)
+        if isinstance(self.run, MLPRun) and self.run.exact_statistics:
+            with self._precision():  # training never reads them, so the weights stay on their path
+                update_bn((x[rows] for rows in batches(x)), self.model)
         line = self._summary(epoch + 1, float(total) / len(x))
         return line | {"seconds": time.perf_counter() - started}
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the quintic of Jordan et al.
+BLOCK = 256  # with fewer columns than this, a CPU's matrix product loses speed
 
 
 class Muon(torch.optim.Optimizer):
@@ -56,11 +57,27 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_(min=1e-7)
     if x.dtype != torch.float64 and has_bfloat16(x.device):
         x = x.bfloat16()
+        if x.is_cpu and x.shape[1] >= 4 * BLOCK:
+            return torch.stack([_by_symmetry(each, steps) for each in x])
     elif x.shape[1] >= 256 and torch.get_num_threads() == 1 and x.is_cpu and x.isfinite().all():
         return _on_the_spectrum(x, steps)
     for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _by_symmetry(x: Tensor, steps: int) -> Tensor:
+    """The same steps. Two of a step's three products are symmetric, so half of each will do."""
+    a, b, c = NEWTON_SCHULZ
+    gram, mixed = x.new_zeros(2, len(x), len(x))
+    for _ in range(steps):
+        for out, factor, beta, alpha in ((gram, x, 0, 1), (mixed, gram, b, c)):
+            for start in range(0, len(x), BLOCK):
+                own, rest = slice(start, start + BLOCK), slice(start, None)
+                part = gram[rest, own].addmm(factor[rest], factor[own].T, beta=beta, alpha=alpha)
+                out[rest, own], out[own, rest] = part, part.T
+        x = x.addmm(mixed, x, beta=a)
     return x
 
 

@@ -16,8 +16,10 @@ from stablib.training.data import DATASETS
 from stablib.training.optim import adam_and_muon
 from stablib.training.variant import Variant
 
-# Left out of a run's key while they are off, so that stored runs without them keep their keys.
-OPTIONAL_SETTINGS = {"draw_subset", "float64"}
+# Left out of a run's key at these values, so that stored runs without them keep their keys.
+OPTIONAL_SETTINGS = {"draw_subset": False, "float64": False, "network": "mlp", "to_the_cap": False}
+OPTIONAL_SETTINGS |= {"exact_statistics": False}
+NETWORKS = {"mlp": "MLP", "step": "Heaviside MLP", "cnn": "CNN"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +65,7 @@ class Run:
         return "bfloat16" if self.mixed_precision else "float64" if self.float64 else "float32"
 
     def settings(self) -> dict[str, Any]:
-        given = {k: v for k, v in asdict(self).items() if v or k not in OPTIONAL_SETTINGS}
+        given = {k: v for k, v in asdict(self).items() if (k, v) not in OPTIONAL_SETTINGS.items()}
         return {"kind": self.kind, **given}
 
     def build(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -102,18 +104,27 @@ class MLPRun(Run):
     batch_norm: bool = True
     sharpness: str = "none"  # or "sam", "asam"
     rho: float = 0.0  # the radius of SAM or ASAM
+    network: str = "mlp"  # or one that the paper's full version adds: "step", "cnn"
+    to_the_cap: bool = False  # train for all the epochs, though the target is reached
+    exact_statistics: bool = False  # BatchNorm's are taken afresh after each epoch, not left to lag
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(rho=0)
         if self.sharpness not in ("none", "sam", "asam"):
             raise ValueError(f"sharpness must be none, sam or asam, not {self.sharpness!r}")
+        if self.network not in NETWORKS:
+            raise ValueError(f"network must be one of {', '.join(NETWORKS)}, not {self.network!r}")
+        if self.network == "cnn" and not self.batch_norm:
+            raise ValueError("the CNN always has BatchNorm; leave batch_norm on")
         if not 0 < self.target_accuracy <= 1:
             raise ValueError(f"target_accuracy is a share in (0, 1], not {self.target_accuracy}")
 
     def __str__(self) -> str:
         extra = "" if self.sharpness == "none" else f" {self.sharpness.upper()}"
-        return f"MLP {self.depth}x{self.width}{extra} {self.dataset} seed {self.seed}"
+        extra += f" for {self.epochs} epochs" * self.to_the_cap
+        name = NETWORKS[self.network]
+        return f"{name} {self.depth}x{self.width}{extra} {self.dataset} seed {self.seed}"
 
     @property
     def recipe(self) -> Variant:
@@ -123,10 +134,15 @@ class MLPRun(Run):
             sam=None if self.sharpness == "none" else self.rho,
             adaptive=self.sharpness == "asam",
             target_accuracy=self.target_accuracy,
+            channels_last=self.network == "cnn",
         )
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
-        return models.mlp(math.prod(sample_shape), self.width, self.depth, classes, self.batch_norm)
+        sizes = self.width, self.depth, classes
+        if self.network == "cnn":
+            return models.cnn(sample_shape, *sizes)
+        activation = models.Heaviside if self.network == "step" else nn.ReLU
+        return models.mlp(math.prod(sample_shape), *sizes, self.batch_norm, activation)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,8 +26,8 @@ COLOURS = {
     name: colour
     for colour, names in (
         (BLUE, ["certified", "local", "standard", "lower bound"]),
-        (RED, ["attacked", "attack", "adversarial", "measured"]),
-        (ORANGE, ["paper", "co-stability", "folded"]),
+        (RED, ["attacked", "attack", "adversarial", "measured", "our search"]),
+        (ORANGE, ["paper", "co-stability", "folded", "radii to 2"]),
         (GREY, ["spectral", "left out"]),
         (GREEN, ["eclipse"]),
         (SKY, ["tuned"]),
@@ -36,6 +36,7 @@ COLOURS = {
     for name in names
 }
 VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth", "n", "rate"}
+VARIABLES |= {"rule"}
 
 
 def use_theme() -> None:
@@ -167,6 +168,13 @@ def digits(value: float, form: str = "#.3g") -> str:
     return format(value, form).removesuffix(".")
 
 
+def bracketed(ours: float, low: float, high: float, form: str = "#.3g") -> str:
+    """With its interval, if it has one."""
+    text = digits(ours, form)
+    text += f" [{digits(low, form)}, {digits(high, form)}]" if low <= high else ""
+    return text.replace("-", "−").replace("nan", "undefined")
+
+
 def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
     """Display every row and column of a table. Its text is escaped."""
     options = {"index": False, "float_format": lambda v: digits(v, form), "na_rep": "undefined"}
@@ -233,6 +241,32 @@ def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "a
     axes.set(xlabel="$\\ell_2$ radius", ylabel=f"{ylabel} (%)", ylim=(-2, 102))
     axes.set_title(legible(title), parse_math=False)
     axes.legend()
+
+
+def against_accuracy(runs: pd.DataFrame, names: Sequence[str]) -> Figure:
+    """A panel for each column of logarithms. The area of a run's mark follows its width."""
+    figure, axes = panels(len(names), height=2.5, sharey=True)
+    for ax, name in zip(axes, names, strict=True):
+        shades = sns.color_palette("crest", runs["depth"].nunique())
+        for (depth, own), shade in zip(runs.groupby("depth"), shades, strict=True):
+            area = 70 * own["width"] / runs["width"].max()
+            ax.scatter(
+                own[name], 100 * own["test_accuracy"], area, color=shade, label=f"depth {depth}"
+            )
+        ax.set_xlabel(f"log₁₀ {name}")
+    axes[0].set_ylabel("test accuracy (%)")
+    axes[0].legend()
+    return figure
+
+
+def by_network(rows: pd.DataFrame) -> Figure:
+    """A panel for each kind of network, with each method's `mean` against the width."""
+    families = rows.groupby(["network", "dataset"], sort=False)
+    figure, axes = panels(len(families), height=2.6)
+    for ax, ((network, dataset), own) in zip(axes, families, strict=True):
+        lines(ax, own, "width", "mean", "method", title=f"{network}s on {dataset}", log="x")
+        ax.set(ylabel="$S(f)$, from above", ylim=(0, None))
+    return figure
 
 
 def boundary_pairs(images: Any, points: Any, labels: Sequence[tuple[str, str]]) -> Figure:

@@ -38,6 +38,8 @@ from stablib.training.optim import has_bfloat16
 from stablib.training.runs import Run
 
 SAVE_SECONDS = 60.0  # between two writings of the tables of a sweep that is under way
+# Not every release wrote these, so a report can be redrawn without them.
+LATER_TABLES = ("vgg_norms", "radius_grid_full", "high_effort", "weight_norms")
 
 
 @dataclass(frozen=True)
@@ -113,8 +115,9 @@ class Lab:
     def results(self) -> dict[str, pd.DataFrame]:
         """This notebook's tables, as `stablib.study.sweeps` plans them, less unfinished runs."""
         sweeps = planned(self.notebook, self.grid)
-        if self.settings.redraw and not self._path("vgg_norms").exists():
-            sweeps.pop("vgg_norms", None)  # not every release wrote it
+        for name in LATER_TABLES if self.settings.redraw else ():
+            if not self._path(name).exists():
+                sweeps.pop(name, None)
         workers = self.settings.workers
         if workers is None and self.device.type == "cpu" and self.settings.profile == "quick":
             workers = min(4, torch.get_num_threads())  # its small networks gain little from threads

@@ -24,6 +24,13 @@ TEMPLATES.filters["markdown"] = markdown_to_html
 EVIDENCE = {
     "stability": ("04", "stability-against-width"),
     "radius_grid": ("04", "the-protocol-beside-the-search"),
+    "radius_grid_full": ("04", "the-protocol-beside-the-search"),
+    "high_effort": ("04", "is-the-search-equally-good-at-every-width"),
+    "fixed_epochs": ("04", "is-it-the-width-or-the-length-of-training"),
+    "weight_norms": ("04", "stability-or-weight-norms"),
+    "networks": ("04", "steps-and-convolutions"),
+    "networks_radius_grid": ("04", "steps-and-convolutions"),
+    "networks_high_effort": ("04", "steps-and-convolutions"),
     "batch_norm": ("04", "does-batchnorm-decide-the-trend"),
     "stability_sam": ("04", "does-sam-steady-the-co-stability"),
     "vgg_runs": ("05", "depth-size-and-data"),
@@ -108,16 +115,16 @@ def _evidence(
 
 
 def _missing(tables: Path) -> list[str]:
-    """The runs that a table is still waiting for."""
-    lines = []
-    for path in sorted(tables.glob("*.csv")):
-        table = pd.read_csv(path)
-        if {"run", "status", "dataset"} <= set(table):
-            runs = table.drop_duplicates("run")
-            if len(left := runs[~runs["status"].isin(SETTLED)]):
-                lines.append(
-                    f"{path.name} lacks {len(left)} of {len(runs)} runs: {describe_scale(left)}."
-                )
+    """The runs that the tables are still waiting for. Tables share runs, so each is listed once."""
+    lines, seen = [], set[str]()
+    # The table with the most runs goes first, so that they are listed together.
+    read = [pd.read_csv(path) for path in sorted(tables.glob("*.csv"))]
+    of_runs = [table for table in read if {"run", "status", "dataset"} <= set(table)]
+    for table in sorted(of_runs, key=lambda table: -table["run"].nunique()):
+        left = table[~table["status"].isin(SETTLED) & ~table["run"].isin(seen)]
+        seen.update(left["run"])
+        for _, runs in left.drop_duplicates("run").groupby("dataset", sort=False):
+            lines.append(f"{len(runs)} missing: {describe_scale(runs)}.")
     return lines
 
 

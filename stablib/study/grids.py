@@ -79,7 +79,7 @@ class MLPGrid(DataGrid):
     networks: tuple[Literal["step", "cnn"], ...] = ()  # also train these, at the first depth
     cnn_samples: PositiveInt | None = None  # replaces `n` for the CNNs
     other_seeds: PositiveInt | None = None  # how many seeds these and the later depths get
-    other_max_width: PositiveInt | None = None  # the widest control at fixed epochs, or network
+    other_max_width: PositiveInt | None = None  # of that control and those networks
     points: PositiveInt | None = None  # attacked per split; None for all
     protocol_points: PositiveInt | None = None  # the same for the paper's slower protocol
     local_points: PositiveInt = 100  # certified locally per split, which costs far more

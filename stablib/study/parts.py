@@ -27,6 +27,7 @@ PARTS = {
     "sam": Part("04", "A: SAM steadies the co-stability"),
     "fixed-epochs": Part("04", "A: the trends, when every width trains equally long"),
     "networks": Part("04", "A, full version: Heaviside MLPs and CNNs"),
+    "wide-mlps": Part("04", "A: the widths that take a CPU longest, and saturation"),
     "other-data": Part("05", "B: the same on CIFAR-100, for its Table 3"),
     "law": Part("02", "A: the law of robustness"),
 }
@@ -44,10 +45,12 @@ def parts_of(notebook: str, grid: Grid) -> dict[str, list[Run]]:
         chosen = {"headline": grid.headline_runs(), "depths": largest + shared, "sizes": first}
         chosen |= {"map": grid.map_runs()}
     elif isinstance(grid, MLPGrid):
-        depths = {name: each.depths[0] for name, each in grid.parts()}
-        shallow = [run for run in grid.main_runs() if run.depth == depths[run.dataset]]
-        chosen = {"widths": shallow, "deep-mlps": grid.main_runs(), "sam": grid.control_runs()}
-        chosen |= {"fixed-epochs": grid.fixed_runs()}
+        own = dict(grid.parts())
+        small = [run for run in grid.runs() if run.width in own[run.dataset].small_widths()]
+        main = [run for run in grid.main_runs() if run in small]
+        chosen = {"widths": [run for run in main if run.depth == own[run.dataset].depths[0]]}
+        chosen |= {"deep-mlps": main, "sam": small}
+        chosen |= {"fixed-epochs": grid.fixed_runs(), "networks": grid.network_runs()}
     parts: dict[str, list[Run]] = {name: [] for name in names}
     for run in planned_runs(notebook, grid):
         parts[next(name for name in names if run in chosen.get(name, [run]))].append(run)

@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 from stablib.study.claims import claims_table
+from stablib.study.predictors import PREDICTORS, correlations
 from stablib.study.verdicts import seed_interval
 
 SHARED = {"dataset": "toy", "status": "done", "n": 10, "result": "#0"}
@@ -37,7 +38,7 @@ def widths(powers, **changes):
         | {"bound": bound, "seed": seed, "width": width, "test_accuracy": 1 - 1 / width}
         | {"mean": np.log2(width / 64) ** power + 1, **changes}
         for bound, (seed, power), width in product(
-            ("attack", "co-stability"), enumerate(powers), (128, 256, 512)
+            ("attack", "co-stability"), enumerate(powers), (128, 256, 512, 1024, 2048)
         )
     ]
 
@@ -76,7 +77,59 @@ def test_a_correlations_interval_is_fishers(tmp_path):
 @pytest.mark.parametrize(("unresolved", "verdict"), [(0.1, "supported"), (0.9, "not tested")])
 def test_the_protocol_tests_nothing_if_it_mostly_reports_its_cap(tmp_path, unresolved, verdict):
     rows = [row | {"capped": row["mean"]} for row in widths([1, 1.1], unresolved=unresolved)]
-    assert list(judged(tmp_path, "radius_grid", rows)["verdict"]) == [verdict]
+    for table, radii in (("radius_grid", "short"), ("radius_grid_full", "full")):
+        verdicts = judged(tmp_path, table, rows)["verdict"]
+        for claim in ("rises with width", "rises with test accuracy"):
+            assert verdicts[f"S(f) on the {radii} version's radii {claim}"] == verdict
+
+
+def test_saturation_is_the_bend_of_a_parabola_through_all_five_widths(tmp_path):
+    def bent(row):
+        x = np.log2(row["width"] / 128)
+        return row | {"mean": np.exp((20 * x - (1 + row["seed"]) * x**2) / 100)}
+
+    rows = list(map(bent, widths([1, 1, 1])))
+    claim = judged(tmp_path, "stability", rows).loc["S(f) saturates"]
+    assert [claim["ours"], claim["low"]] == approx([4, 4 - 2 * 2.484138])
+    fewer = judged(tmp_path, "stability", [row for row in rows if row["width"] < 2048])
+    assert "needs 5 values of width" in fewer.loc["S(f) saturates", "reason"]
+
+
+def test_each_further_experiment_has_its_own_rows(tmp_path):
+    rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
+    steps = [row for row in widths(rising, network="Heaviside MLP") if row["bound"] == "attack"]
+    judged(tmp_path, "networks", steps + widths(falling, network="CNN"))
+    judged(tmp_path, "high_effort", [row | {"high": 1 / row["mean"]} for row in widths(rising)])
+    claims = judged(tmp_path, "fixed_epochs", widths(rising))
+    assert set(claims["role"]) == {"exploratory"}
+    assert claims.set_index("architecture", append=True)["verdict"].to_dict() == {
+        ("S(f) at high effort rises with width", "MLP of depth 4"): "contradicted",
+        ("S(f) at fixed epochs rises with width", "MLP of depth 4"): "supported",
+        ("Normalised co-stability at fixed epochs rises with width", "MLP of depth 4"): "supported",
+        ("S(f) rises with width", "Heaviside MLP of depth 4"): "supported",
+        ("S(f) rises with width", "CNN of depth 4"): "contradicted",
+        ("Normalised co-stability rises with width", "CNN of depth 4"): "contradicted",
+    }
+
+
+@pytest.mark.parametrize(("margin", "verdict"), [(0, "supported"), (9, "contradicted")])
+def test_the_norms_predict_through_w_and_not_the_product_alone(tmp_path, margin, verdict):
+    rows = [
+        row | {"log10_frobenius": row["mean"], "gamma": row["width"] ** margin * 1.0}
+        for row in widths([0.5, 0.51, 0.52])
+    ]
+    assert list(judged(tmp_path, "weight_norms", rows)["verdict"]) == [verdict]
+
+
+def test_a_predictor_can_rise_with_accuracy_across_widths_and_fall_within_them():
+    runs = pd.DataFrame(product((1, 2, 3), range(4)), columns=["width", "seed"])
+    runs["test_accuracy"] = 10 * runs["width"] + runs["seed"]
+    runs[list(PREDICTORS)] = 0.0
+    runs["W"] = 10 * runs["width"] ** 2 + runs["seed"].map({0: 3, 1: 1, 2: 2, 3: 0})
+    found = correlations(runs).set_index("predictor").loc["W"]
+    assert found["across"][0] == approx(np.corrcoef([1, 2, 3], [1, 4, 9])[0, 1])
+    half = 1.959964 / np.sqrt(12 - 3 - 2)
+    assert found["within"] == approx(np.tanh(np.arctanh(-0.8) + np.array([0, -half, half])))
 
 
 def test_the_certificate_and_the_other_reading_of_batch_norm_have_their_own_rows(tmp_path):

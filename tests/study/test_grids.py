@@ -1,8 +1,13 @@
+from collections import Counter
+from dataclasses import replace
+
 from pytest import approx
 
 from stablib.lab import session
 from stablib.lab.parameters import resolve
 from stablib.lab.session import checked_lab
+from stablib.study.parts import parts_of
+from stablib.study.profiles import GRIDS
 from stablib.study.sweeps import planned_runs
 from stablib.training.data import load_data
 from stablib.training.runs import VGGRun
@@ -21,6 +26,19 @@ def test_the_cpu_profile_is_in_the_papers_regime_and_starts_with_its_headline():
     assert {(r.depth, r.n, r.epochs, r.weight_decay) for r in first} == {(11, 10_000, 200, 5e-4)}
     decays = resolve("06", {"profile": "cpu"})[1].runs()
     assert all(run.tau >= 4 for run in decays if run.weight_decay)
+
+
+def test_the_cpu_profile_has_paper_as_grid_and_its_controls():
+    grid = resolve("04", {"profile": "cpu"})[1]
+    own = [run for run in GRIDS["paper"]["03"].main_runs() if run.depth == 4 or run.seed < 3]
+    assert grid.main_runs() == [replace(run, epochs=grid.epochs) for run in own]
+    mnist = [run for run in grid.main_runs() if (run.dataset, run.depth) == ("mnist", 4)]
+    assert grid.control_runs() == [replace(run, sharpness="none", rho=0) for run in mnist]
+    assert {(run.epochs, run.to_the_cap) for run in grid.fixed_runs()} == {(5, True)}
+    kinds = Counter((run.network, run.dataset, run.n) for run in grid.network_runs())
+    assert kinds == {("step", "mnist", None): 9, ("cnn", "cifar10", 10_000): 9}
+    *cheap, wide = ({run.width for run in runs} for runs in parts_of("04", grid).values())
+    assert cheap == [{128, 256, 512}] * 5 and wide == {1024, 2048}
 
 
 def test_the_map_varies_one_thing_at_a_time():

@@ -14,7 +14,7 @@ from stablib.study.sweeps import planned_runs
 from stablib.training import data
 
 MLPS = {"n": 100, "widths": [8, 12], "epochs": 3, "seeds": [0], "points": 2}
-MLPS |= {"protocol_points": 1, "local_points": 1}
+MLPS |= {"protocol_points": 1, "local_points": 1, "check_points": 1}
 VGGS = {"sizes": [8, 12], "width": 1 / 128, "epochs": 1, "seeds": [0], "points": 2}
 VGGS |= {"strong_points": 1, "certified_points": 1, "attack_steps": 1, "test_steps": 1}
 CUTS = {"02": {"widths": [4, 8], "n": 128, "epochs": 2, "seeds": [0], "draws": 200}, "04": MLPS}
@@ -37,7 +37,8 @@ def made_up(monkeypatch, tmp_path):
 def test_the_parts_hold_every_run_once_and_start_with_the_headline():
     labs = runner.plan([], {"profile": "paper", "device": "cpu"})
     stages = [(lab.notebook, part) for lab, part in runner._stages(labs)]
-    assert [part for _, part in stages] == [*(p for p in PARTS if p != "map"), None, None]
+    own = [part for part in PARTS if part not in ("map", "wide-mlps")]  # those are for a CPU
+    assert [part for _, part in stages] == [*own, None, None]
     for lab in labs:
         runs = [run for part in parts_of(lab.notebook, lab.grid).values() for run in part]
         assert sorted(map(repr, runs)) == sorted(map(repr, planned_runs(lab.notebook, lab.grid)))

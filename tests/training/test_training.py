@@ -137,6 +137,26 @@ def test_vgg_sizes(depth, parameters):
     assert models.count_parameters(models.vgg(depth)) == parameters
 
 
+def test_exact_statistics_and_a_fixed_length_leave_the_weights_on_their_path():
+    data, run = nine_samples(), replace(MLP, epochs=3, target_accuracy=0.01, to_the_cap=True)
+    lagging, exact = (start_training(replace(run, exact_statistics=e), data) for e in (False, True))
+    assert len(list(lagging.epochs())) == len(list(exact.epochs())) == 3
+    assert all(map(torch.equal, lagging.model.parameters(), exact.model.parameters()))
+    for trainer in (lagging, exact):
+        mean = trainer.model[:2](data.train.x).mean(0)
+        assert torch.allclose(trainer.model[2].running_mean, mean, atol=1e-6) == (trainer is exact)
+
+
+def test_half_of_each_symmetric_product_gives_the_same_update(monkeypatch):
+    matrices = torch.randn(2, 70, 90, generator=torch.Generator().manual_seed(0))
+    whole = optim.orthogonalise(matrices.double())
+    monkeypatch.setattr(optim, "BLOCK", 16)
+    monkeypatch.setattr(optim, "has_bfloat16", lambda device: True)
+    assert (optim.orthogonalise(matrices) - whole).norm() < 0.05 * whole.norm()
+    start = matrices[0].double() / matrices[0].double().norm()
+    assert torch.allclose(optim._by_symmetry(start, 5), whole[0])
+
+
 def test_subsets_are_balanced_and_nested():
     labels = torch.randint(4, (200,))
     small, large = balanced_rows(labels, 20), balanced_rows(labels, 80)

@@ -8,11 +8,13 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from stablib.lab import exports, plots
-from stablib.report.overview import norms, stability
+from stablib.report.overview import full_version, norms, stability
 
 TOPICS = {
     "stability-and-width": stability.against_width,
     "co-stability": stability.co_stability,
+    "steps-and-convolutions": full_version.other_networks,
+    "stability-or-norms": full_version.norms_as_predictors,
     "larger-weights": norms.larger_weights,
     "the-sign": norms.the_sign,
     "depth": norms.across_depths,

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from stablib.lab.plots import digits
+from stablib.lab.plots import bracketed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,16 +43,20 @@ def answer(claims: pd.DataFrame, yes: str, no: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def bracketed(ours: float, low: float, high: float, form: str = "#.3g") -> str:
-    """With its interval, if it has one."""
-    text = digits(ours, form)
-    text += f" [{digits(low, form)}, {digits(high, form)}]" if low <= high else ""
-    return text.replace("-", "−")
-
-
 def listed(phrases: Iterable[str]) -> str:
     *first, last = phrases
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def growth(claims: pd.DataFrame, subject: str, measure: str) -> list[str]:
+    """From claims whose effect is a growth in logarithmic per cent."""
+    times = np.exp(claims.set_index("dataset")[["ours", "low", "high"]] / 100).dropna(how="all")
+    factors = [
+        f"{bracketed(row.ours, row.low, row.high, '.2f')} on {row.Index}"
+        for row in times.itertuples()
+    ]
+    said = [f"{subject} multiplies {measure} by {listed(factors)}."] if factors else []
+    return said + untested(claims)
 
 
 def untested(claims: pd.DataFrame) -> list[str]:

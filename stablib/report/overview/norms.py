@@ -7,7 +7,8 @@ import pandas as pd
 import seaborn as sns
 
 from stablib.lab import plots
-from stablib.report.overview.finding import Finding, answer, bracketed, listed, untested
+from stablib.lab.plots import bracketed
+from stablib.report.overview.finding import Finding, answer, listed, untested
 from stablib.study import paper_b
 from stablib.study.tables import describe_scale, finished
 

@@ -2,12 +2,18 @@
 
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from stablib.lab import plots
-from stablib.report.overview.finding import Finding, answer, bracketed, listed, untested
+from stablib.report.overview.finding import Finding, answer, growth, listed
+from stablib.study.paper_a import is_proven
 from stablib.study.tables import describe_scale, finished
+
+OTHER_WAYS = {
+    "S(f) at high effort": "At high effort, on fewer points, a doubling",
+    "S(f) on the full version's radii": "On the radii of the paper's full version, a doubling",
+    "S(f) at fixed epochs": "When every width trains equally long, a doubling",
+}
 
 
 def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
@@ -15,22 +21,20 @@ def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
         return None
     depth = table["depth"].iloc[0]
     rows = table.query("split == 'test' and depth == @depth and bound in ['attack', 'local']")
-    own = claims[claims["claim"].eq("S(f) rises with width")]
-    own = own[own["architecture"] == f"MLP of depth {depth}"]
-    sentences = _growth(
+    alike = claims[claims["architecture"] == f"MLP of depth {depth}"]
+    own = alike[alike["claim"] == "S(f) rises with width"]
+    sentences = growth(
         own, f"At depth {depth}, each doubling of the width", "the attacked distance"
     )
+    for claim, subject in OTHER_WAYS.items():
+        sentences += growth(alike[alike["claim"] == f"{claim} rises with width"], subject, "it")
     figure, axes = plots.panels(rows["dataset"].nunique(), height=2.6)
     proven = []
     for ax, (dataset, part) in zip(axes, rows.groupby("dataset", sort=False), strict=True):
         named = part.replace({"bound": {"attack": "attacked", "local": "certified"}})
         plots.lines(ax, named, "width", "mean", "bound", title=str(dataset), log="x")
         ax.set(ylabel="distance to the boundary", ylim=(0, None))
-        # Few points are certified, so the attack is taken on those same points.
-        local = part[part["bound"] == "local"]
-        ends = local.assign(upper=local["mean"] * local["looseness"]).groupby("width")
-        if ends["mean"].min().iloc[-1] > ends["upper"].max().iloc[0]:
-            proven.append(str(dataset))
+        proven += [str(dataset)] if is_proven(part) else []
     sentences.append(
         f"On {listed(proven)} a rise is proven, for the certified points: the widest networks' "
         "lower bounds clear the narrowest ones' upper bounds."
@@ -67,12 +71,13 @@ def co_stability(tables: Path, claims: pd.DataFrame) -> Finding | None:
     if (table := finished(tables, "batch_norm")) is None or table["width"].nunique() < 2:
         return None
     own = claims[claims["claim"] == "Normalised co-stability rises with width"]
+    own = own[own["table"] == "stability"]
     sentences = [
         "The paper's second measure is a certificate: the lead of the top score, over a "
         "Lipschitz bound."
     ]
     for network, rows in own.groupby("architecture", sort=False):
-        sentences += _growth(rows, f"At {str(network).removeprefix('MLP of ')}, a doubling", "it")
+        sentences += growth(rows, f"At {str(network).removeprefix('MLP of ')}, a doubling", "it")
     curve = ["dataset", "depth", "reading", "seed"]
     table = table.sort_values("width", kind="stable")
     table["growth"] = table["mean"] / table.groupby(curve)["mean"].transform("first")
@@ -114,13 +119,3 @@ def _in_spreads(tables: Path, attacked: pd.DataFrame) -> list[str]:
     ratios = [f"{ratio:.2f} on {name}" for name, ratio in (largest / spread).dropna().items()]
     said = "In units of the data's own spread √(c/d), S(f) is at most {}."
     return [said.format(listed(ratios))] if ratios else []
-
-
-def _growth(claims: pd.DataFrame, subject: str, measure: str) -> list[str]:
-    times = np.exp(claims.set_index("dataset")[["ours", "low", "high"]] / 100).dropna(how="all")
-    factors = [
-        f"{bracketed(row.ours, row.low, row.high, '.2f')} on {row.Index}"
-        for row in times.itertuples()
-    ]
-    said = [f"{subject} multiplies {measure} by {listed(factors)}."] if factors else []
-    return said + untested(claims)

@@ -1,6 +1,5 @@
 """What a notebook works with: its checked parameters, the run store and its result tables."""
 
-import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -31,6 +30,7 @@ from stablib.study.tables import (
     describe_scale,
     known_results,
     read_table,
+    rows_with,
     set_aside_displaced,
     write_table,
 )
@@ -123,7 +123,9 @@ class Lab:
             workers = min(4, torch.get_num_threads())  # its small networks gain little from threads
         runs = wanted_runs(self.notebook, self.grid, self.settings.only)
         lab = replace(self, settings=replace(self.settings, workers=workers))
-        tables = {name: _whole(table) for name, table in lab.measure_all(sweeps, runs).items()}
+        tables = {
+            name: rows_with(table, SETTLED) for name, table in lab.measure_all(sweeps, runs).items()
+        }
         return {name: table for name, table in tables.items() if (table["status"] == "done").any()}
 
     def measure(
@@ -273,15 +275,6 @@ def checked_lab(notebook: str, values: Mapping[str, Any]) -> Lab:
         lab = Lab(notebook, *resolve(notebook, {**values, **kept}))
     _ = lab.device  # an absent device fails here, before any work
     return lab
-
-
-def _whole(table: pd.DataFrame) -> pd.DataFrame:
-    """The finished rows, with the types that they would have had without the others."""
-    finished = table[table["status"].isin(SETTLED)]
-    if len(finished) == len(table):
-        return table
-    text = finished.to_csv(index=False, float_format="%.8g")
-    return pd.read_csv(io.StringIO(text))
 
 
 def _no_result(job: Job) -> RuntimeError:

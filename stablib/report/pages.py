@@ -118,13 +118,14 @@ def _missing(tables: Path) -> list[str]:
     """The runs that the tables are still waiting for. Tables share runs, so each is listed once."""
     lines, seen = [], set[str]()
     # The table with the most runs goes first, so that they are listed together.
-    read = [pd.read_csv(path) for path in sorted(tables.glob("*.csv"))]
-    of_runs = [table for table in read if {"run", "status", "dataset"} <= set(table)]
-    for table in sorted(of_runs, key=lambda table: -table["run"].nunique()):
+    read = {path.name: pd.read_csv(path) for path in sorted(tables.glob("*.csv"))}
+    names = [name for name, table in read.items() if {"run", "status", "dataset"} <= set(table)]
+    for name in sorted(names, key=lambda name: -read[name]["run"].nunique()):
+        table = read[name].drop_duplicates("run")
         left = table[~table["status"].isin(SETTLED) & ~table["run"].isin(seen)]
         seen.update(left["run"])
-        for _, runs in left.drop_duplicates("run").groupby("dataset", sort=False):
-            lines.append(f"{len(runs)} missing: {describe_scale(runs)}.")
+        for _, runs in left.groupby("dataset", sort=False):
+            lines.append(f"{name} lacks {len(runs)} of the runs on {describe_scale(runs)}.")
     return lines
 
 

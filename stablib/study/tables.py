@@ -1,7 +1,8 @@
 """Result tables on disk. Each row says which result it is, so a table can stand in for a store."""
 
+import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,16 @@ def finished(folder: Path, name: str) -> pd.DataFrame | None:
     """The rows of a table's trained and measured runs; None if there are none."""
     if not (path := folder / f"{name}.csv").exists():
         return None
-    table = read_table(path).query("status == 'done'")
+    table = rows_with(read_table(path), ["done"])
     return table if len(table) else None
+
+
+def rows_with(table: pd.DataFrame, statuses: Sequence[str]) -> pd.DataFrame:
+    """With the types that they would have had without the others, whose gaps make floats."""
+    kept = table[table["status"].isin(statuses)]
+    if len(kept) == len(table):
+        return table
+    return pd.read_csv(io.StringIO(kept.to_csv(index=False, float_format="%.8g")))
 
 
 def _regime(row: dict[str, Any], dataset: str, grid: dict[str, Any]) -> dict[str, float]:

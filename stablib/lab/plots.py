@@ -27,8 +27,8 @@ COLOURS = {
     for colour, names in (
         (BLUE, ["certified", "local", "standard", "lower bound"]),
         (RED, ["attacked", "attack", "adversarial", "measured", "our search"]),
-        (ORANGE, ["paper", "co-stability", "folded", "radii to 2"]),
-        (GREY, ["spectral", "left out"]),
+        (ORANGE, ["paper", "co-stability", "folded"]),
+        (GREY, ["spectral", "left out", "radii to 2"]),
         (GREEN, ["eclipse"]),
         (SKY, ["tuned"]),
         ("0.2", ["upper bound"]),
@@ -254,6 +254,7 @@ def against_accuracy(runs: pd.DataFrame, names: Sequence[str]) -> Figure:
                 own[name], 100 * own["test_accuracy"], area, color=shade, label=f"depth {depth}"
             )
         ax.set_xlabel(f"log₁₀ {name}")
+        ax.locator_params("x", nbins=4)
     axes[0].set_ylabel("test accuracy (%)")
     axes[0].legend()
     return figure
@@ -265,7 +266,7 @@ def by_network(rows: pd.DataFrame) -> Figure:
     figure, axes = panels(len(families), height=2.6)
     for ax, ((network, dataset), own) in zip(axes, families, strict=True):
         lines(ax, own, "width", "mean", "method", title=f"{network}s on {dataset}", log="x")
-        ax.set(ylabel="$S(f)$, from above", ylim=(0, None))
+        ax.set(ylabel="$S(f)$, from above", ylim=(0, 1.1 * ax.get_ylim()[1]))
     return figure
 
 

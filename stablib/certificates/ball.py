@@ -68,6 +68,11 @@ def ball_work(points: Points) -> tuple[float, float]:
     return float(least), float(usual)
 
 
+def search_work(usual: float, brisk: bool) -> float:
+    """Of a whole search, given that of one pass. Most take two trials, and each is tuned."""
+    return 2 * (usual + THOROUGH * (usual > QUICK and not brisk))
+
+
 def _searched(
     points: Points,
     first: Generators,

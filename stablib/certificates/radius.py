@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from stablib.attacks.projection import check_norm
-from stablib.certificates.ball import POINT_BUDGET, ball_radius, ball_work, cost_per_point
+from stablib.certificates.ball import (
+    POINT_BUDGET,
+    ball_radius,
+    ball_work,
+    cost_per_point,
+    search_work,
+)
 from stablib.certificates.cube import cube_radius, cube_work
 from stablib.certificates.forecast import PER_SECOND
 from stablib.certificates.lipschitz import METHODS as GLOBAL_METHODS
@@ -135,7 +141,9 @@ def _local(
         note = None if crown else "CROWN would take too long, so the cubes lie inside l2 balls"
     if note:
         say(note)
-    _announce(len(rows), (crown + in_a_ball * min(usual, allowed, 1e30)) / speed)
+    _announce(
+        len(rows), (crown + in_a_ball * min(search_work(usual, brisk), allowed, 1e30)) / speed
+    )
     if in_a_ball:
         ball, setting = proof.ball_around(norm), (proof.x[rows], proof.labels[rows], proof.box)
         found = ball_radius(proof.lowered, *setting, known * ball, allowed, brisk=brisk)

@@ -85,6 +85,9 @@ def test_everything_that_affects_training_is_in_the_key(job):
         "batch_norm": False,
         "sharpness": "sam",
         "rho": 1,
+        "network": "step",
+        "to_the_cap": True,
+        "exact_statistics": True,
     }
     assert changes.keys() == vars(MLP).keys() - {"dataset"}
     keys = {replace(job, run=replace(MLP, **{k: v})).entry.key for k, v in changes.items()}

@@ -16,6 +16,7 @@ def other_networks(tables: Path, claims: pd.DataFrame) -> Finding | None:
         return None
     own = claims[(claims["table"] == "networks") & (claims["claim"] == "S(f) rises with width")]
     found, capped = table.query("bound == 'attack'"), grid.query("split == 'test'")
+    effort = finished(tables, "networks_high_effort")
     sentences = ["We know these experiments at second hand, so the networks' details are ours."]
     for network, rows in found.groupby("network", sort=False):
         alike = own[own["architecture"].str.startswith(str(network))]
@@ -27,6 +28,12 @@ def other_networks(tables: Path, claims: pd.DataFrame) -> Finding | None:
             f"Over all widths, radii up to 2 report {theirs:.2f} for them, and our search finds "
             f"{rows['mean'].mean():.2f} on the same points, in all of space."
         )
+        if effort is not None and len(again := effort[effort["network"] == network]):
+            gain = (1 - again["high"] / again["default"]).groupby(again["width"]).mean()
+            sentences.append(
+                f"High effort comes {gain.min():.1%} to {gain.max():.1%} nearer still, "
+                "depending on the width."
+            )
     rows = pd.concat(
         [
             capped.assign(mean=capped["capped"], method="radii to 2"),
@@ -38,7 +45,9 @@ def other_networks(tables: Path, claims: pd.DataFrame) -> Finding | None:
         paper="A",
         topic="Steps and convolutions",
         headline=answer(
-            own, f"wider {networks} are more stable", f"wider {networks} are less stable"
+            own,
+            f"wider {networks} are more stable under attack",
+            f"wider {networks} are less stable under attack",
         ),
         sentences=sentences,
         figure=plots.by_network(rows.reset_index()),

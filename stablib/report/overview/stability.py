@@ -28,6 +28,12 @@ def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
     )
     for claim, subject in OTHER_WAYS.items():
         sentences += growth(alike[alike["claim"] == f"{claim} rises with width"], subject, "it")
+    if (effort := finished(tables, "high_effort")) is not None:
+        # Its trend can differ through its fewer points alone, so compare on the same ones.
+        gain = (1 - effort["high"] / effort["default"]).max()
+        sentences.append(
+            f"On equal points, high effort lowers no network's mean by more than {gain:.1%}."
+        )
     figure, axes = plots.panels(rows["dataset"].nunique(), height=2.6)
     proven = []
     for ax, (dataset, part) in zip(axes, rows.groupby("dataset", sort=False), strict=True):

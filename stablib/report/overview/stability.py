@@ -32,7 +32,7 @@ def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
         # Its trend can differ through its fewer points alone, so compare on the same ones.
         gain = (1 - effort["high"] / effort["default"]).max()
         sentences.append(
-            f"On equal points, high effort lowers no network's mean by more than {gain:.1%}."
+            f"On equal points, the most that high effort lowers a network's mean is {gain:.1%}."
         )
     figure, axes = plots.panels(rows["dataset"].nunique(), height=2.6)
     proven = []

@@ -68,7 +68,7 @@ def lines(
         axes.text(0.5, 0.5, "undefined in every run", ha="center", transform=axes.transAxes)
         return
     if hue:
-        levels = list(table[hue].unique())
+        levels = list(options.get("hue_order", table[hue].unique()))
         shades = sns.color_palette("crest", len(levels))
         known = all(level in COLOURS for level in levels)
         options.setdefault("palette", COLOURS if known else dict(zip(levels, shades, strict=True)))

@@ -144,13 +144,18 @@ def describe_scale(table: pd.DataFrame) -> str:
     def listed(values: pd.Series, form: str = ",") -> str:
         return "/".join(format(value, form) for value in sorted(values.unique()))
 
-    parts = [
-        f"{name}, n = {listed(rows['n'])}" for name, rows in table.groupby("dataset", sort=False)
-    ]
-    if "training" in table:
-        parts.append(f"VGG-{listed(table['depth'])} at {listed(table['width'], 'g')}× width")
-    else:
-        sizes = f"depth {listed(table['depth'])}, width {listed(table['width'], '')}"
-        parts.append(f"{network_of(table)}s of {sizes}")
+    def networks(rows: pd.DataFrame) -> str:
+        if "training" in rows:
+            return f"VGG-{listed(rows['depth'])} at {listed(rows['width'], 'g')}× width"
+        sizes = f"depth {listed(rows['depth'])}, width {listed(rows['width'], '')}"
+        return f"{network_of(rows)}s of {sizes}"
+
+    on = {
+        f"{name}, n = {listed(rows['n'])}": networks(rows)
+        for name, rows in table.groupby("dataset", sort=False)
+    }
+    parts = [*on, networks(table)]
+    if len(set(on.values())) > 1:  # one list would credit each data set with the others' networks
+        parts = [f"{data}, {kind}" for data, kind in on.items()]
     seeds = "seeds" if table["seed"].nunique() > 1 else "seed"
     return "; ".join([*parts, f"{seeds} {listed(table['seed'])}"])

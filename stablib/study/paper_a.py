@@ -170,7 +170,9 @@ def _saturation(rows: pd.DataFrame, level: float) -> Interval:
     if curves.empty or not np.isfinite(curves.to_numpy()).all():
         return UNDEFINED
     bend, first_growth, _ = np.polyfit(x - x[0], curves.to_numpy(), 2)
-    return seed_interval(pd.Series(-2 * bend), level) if first_growth.mean() > 0 else UNDEFINED
+    # A curve that starts level and then falls has the same bend, and no rise to level off.
+    grows = first_growth.mean() > 0 and curves.iloc[-1].mean() > curves.iloc[0].mean()
+    return seed_interval(pd.Series(-2 * bend), level) if grows else UNDEFINED
 
 
 def _variance_ratio(rows: pd.DataFrame, level: float) -> Interval:

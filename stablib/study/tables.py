@@ -147,8 +147,12 @@ def describe_scale(table: pd.DataFrame) -> str:
     def networks(rows: pd.DataFrame) -> str:
         if "training" in rows:
             return f"VGG-{listed(rows['depth'])} at {listed(rows['width'], 'g')}× width"
-        sizes = f"depth {listed(rows['depth'])}, width {listed(rows['width'], '')}"
-        return f"{network_of(rows)}s of {sizes}"
+        widths = rows.groupby("depth")["width"].transform(listed, "")
+        sizes = [
+            f"depth {listed(depths)}, width {shared}"
+            for shared, depths in rows["depth"].groupby(widths.to_numpy(), sort=False)
+        ]
+        return f"{network_of(rows)}s of {', and of '.join(sizes)}"
 
     on = {
         f"{name}, n = {listed(rows['n'])}": networks(rows)

@@ -25,6 +25,12 @@ def test_each_data_set_is_credited_with_its_own_networks_only():
     )
 
 
+def test_each_depth_is_credited_with_its_own_widths_only():
+    table = pd.concat([runs("A", [2, 4], [8, 16]), runs("A", [8], [8])])
+    expected = "A, n = 1,000; MLPs of depth 2/4, width 8/16, and of depth 8, width 8; seeds 0/1"
+    assert describe_scale(table) == expected
+
+
 def test_a_level_keeps_its_colour_in_a_panel_that_lacks_the_others():
     figure, axes = plots.panels(2)
     for ax, depths in zip(axes, ([4, 8], [8]), strict=True):

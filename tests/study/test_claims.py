@@ -95,6 +95,16 @@ def test_saturation_is_the_bend_of_a_parabola_through_all_five_widths(tmp_path):
     assert "needs 5 values of width" in fewer.loc["S(f) saturates", "reason"]
 
 
+def test_a_measure_that_ends_below_its_start_does_not_saturate(tmp_path):
+    def falling(row):
+        x = np.log2(row["width"] / 128)
+        return row | {"mean": np.exp((3 * x - (4 + row["seed"] / 10) * x**2) / 100)}
+
+    claim = judged(tmp_path, "stability", list(map(falling, widths([1, 1, 1]))))
+    assert claim.loc["S(f) saturates", "verdict"] == "inconclusive"
+    assert np.isnan(claim.loc["S(f) saturates", "ours"])
+
+
 def test_each_further_experiment_has_its_own_rows(tmp_path):
     rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
     steps = [row for row in widths(rising, network="Heaviside MLP") if row["bound"] == "attack"]

@@ -12,7 +12,6 @@ from stablib.study.tables import describe_scale, finished
 OTHER_WAYS = {
     "S(f) at high effort": "At high effort, on fewer points, a doubling",
     "S(f) on the full version's radii": "On the radii of the paper's full version, a doubling",
-    "S(f) at fixed epochs": "When every width trains equally long, a doubling",
 }
 
 
@@ -26,7 +25,11 @@ def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
     sentences = growth(
         own, f"At depth {depth}, each doubling of the width", "the attacked distance"
     )
-    for claim, subject in OTHER_WAYS.items():
+    ways = dict(OTHER_WAYS)
+    if (fixed := finished(tables, "fixed_epochs")) is not None:  # it may stop at a smaller width
+        same = f"When the widths up to {fixed['width'].max()} train equally long"
+        ways["S(f) at fixed epochs"] = f"{same}, a doubling"
+    for claim, subject in ways.items():
         sentences += growth(alike[alike["claim"] == f"{claim} rises with width"], subject, "it")
     if (effort := finished(tables, "high_effort")) is not None:
         # Its trend can differ through its fewer points alone, so compare on the same ones.

@@ -8,7 +8,7 @@ import pandas as pd
 from stablib.experiments.jobs import Job, Measurement, Rows
 from stablib.files import digest
 from stablib.study.sweeps import Sweep
-from stablib.study.tables import SETTLED, result_id, stored_result
+from stablib.study.tables import SETTLED, Source, result_id, stored_result
 from stablib.training.runs import Run
 
 
@@ -34,32 +34,55 @@ class Ledger:
         final = rows is not None and all(row["status"] in SETTLED for row in rows)
         if rows is None or (not final and job.entry.record_file.exists()):
             rows = self.rows[name, run] = stored_result(job, self.sweeps[name].source_of(run))
-        return rows
+        return [
+            row | {key: getattr(run, key) for key in self.sweeps[name].settings} for row in rows
+        ]
 
 
 def open_ledger(
     sweeps: Mapping[str, Sweep], jobs: dict[Run, Job], known: dict[str, Rows], either: bool
 ) -> Ledger:
-    """Tables stand in for a run that the store lacks, if they hold all that is wanted of it.
+    """Tables stand in for results that the store lacks.
 
-    Otherwise it is trained again, and all its rows are replaced, since new weights may differ.
-    With `either`, rows count whether or not they were trained in mixed precision.
+    If a run's rows are missing from one of the joined tables, it is trained again and its rows are
+    replaced in all of them, since new weights may differ. With `either`, rows count whether or not
+    they were trained in mixed precision.
     """
     ledger = Ledger(sweeps, {}, set(), {})
     for run, job in jobs.items():
         sources = {name: each.source_of(run) for name, each in sweeps.items() if run in each.runs}
-        wanted = [source for source in sources.values() if isinstance(source, Measurement)]
-        # Asking for the method fixes it now, before a function can change what it closes over.
-        further = tuple({digest(each.method): each for each in wanted}.values())
-        job = ledger.jobs[run] = replace(job, further=further)
-        twins = [job] if job.entry.status() not in SETTLED else []
-        if twins and either and not job.run.float64:
-            other = replace(job.run, mixed_precision=not job.run.mixed_precision)
-            twins.append(replace(job, run=other))
-        for twin in twins:
-            ids = {name: result_id(twin, source) for name, source in sources.items()}
-            if all(result in known for result in ids.values()):
-                ledger.tabled.add(run)
-                ledger.rows.update({(name, run): known[result] for name, result in ids.items()})
-                break
+        joined = {name: sources[name] for name in sources if sweeps[name].kind == "joined"}
+        groups = [joined, *({name: sources[name]} for name in sources if name not in joined)]
+        is_trained = job.entry.status() in SETTLED
+        found: dict[str, Rows] = {}
+        for group in groups:
+            if not is_trained or _asking_for(job, group).missing():
+                found |= _in_tables(job, group, known, either)
+        wanted = {name: source for name, source in sources.items() if name not in found}
+        if not is_trained and all(sweeps[name].kind == "bonus" for name in wanted):
+            ledger.tabled.add(run)
+            found |= {name: [] for name in wanted}
+        ledger.jobs[run] = _asking_for(job, wanted)
+        ledger.rows.update({(name, run): rows for name, rows in found.items()})
     return ledger
+
+
+def _asking_for(job: Job, sources: Mapping[str, Source]) -> Job:
+    wanted = [source for source in sources.values() if isinstance(source, Measurement)]
+    # Asking for the method fixes it now, before a function can change what it closes over.
+    return replace(job, further=tuple({digest(each.method): each for each in wanted}.values()))
+
+
+def _in_tables(
+    job: Job, sources: Mapping[str, Source], known: dict[str, Rows], either: bool
+) -> dict[str, Rows]:
+    """The run's rows for each of these tables, or for none of them."""
+    twins = [job]
+    if either and not job.run.float64:
+        other = replace(job.run, mixed_precision=not job.run.mixed_precision)
+        twins.append(replace(job, run=other))
+    for twin in twins:
+        ids = {name: result_id(twin, source) for name, source in sources.items()}
+        if all(result in known for result in ids.values()):
+            return {name: known[result] for name, result in ids.items()}
+    return {}

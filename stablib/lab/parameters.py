@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from stablib.study.grids import ComplexityGrid, DataGrid, Grid, LawGrid
+from stablib.study.grids import ComplexityGrid, DataGrid, Grid, LawGrid, MLPGrid
 from stablib.study.parts import PARTS
 from stablib.study.profiles import default_grid
 from stablib.study.sweeps import planned_runs
@@ -30,7 +30,8 @@ UNIFORM |= {
     "per_depth",
 }
 UNIFORM |= {"map_sizes", "map_taus", "map_rates", "map_steps", "map_short_recipe"}
-UNIFORM |= {"certified_points", "train_share", "check_points"}
+UNIFORM |= {"certified_points", "train_share", "check_points", "proof_points", "distance_points"}
+UNIFORM |= {"confirmation_seeds", "confirmation", "radii"}
 # Far beyond any sensible run. Past them lies an allocator's error, or a wait without end.
 LIMITS = {"workers": 512, "widths": 32_768, "depths": 1000, "width": 8, "epochs": 10**6}
 LIMITS |= {"draws": 10**7, "dimensions": 10**5, "resolution": 10**4, "map_steps": 10**7}
@@ -80,8 +81,15 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     grid = overridden(default_grid(notebook, settings.profile), values)
     if isinstance(grid, DataGrid):
         grid = replace(grid, per_dataset=_exceptions(grid, "per_dataset", values))
+    if isinstance(grid, MLPGrid) and values.get("widths") is not None:
+        grid = _proof_within_widths(grid) if values.get("proof_widths") is None else grid
     if isinstance(grid, ComplexityGrid):
         grid = replace(grid, per_depth=_exceptions(grid, "per_depth", values))
+        grid = replace(grid, confirmation=_changes(grid, grid.confirmation))
+        if repeated := set(grid.confirmation_seeds) & set(grid.seeds):
+            raise ValueError(
+                f"confirmation_seeds must be new, but seeds has {sorted(repeated)} too"
+            )
         if values.get("weight_decay") is not None and values.get("least_tau") is None:
             grid = replace(grid, least_tau=0)  # a decay that the user chose is not raised
     images = [name for name, facts in DATASETS.items() if len(facts.shape) == 3]
@@ -99,14 +107,27 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     return settings, grid
 
 
+def _proof_within_widths(grid: MLPGrid) -> MLPGrid:
+    """The profile's proof must not train widths that the user has left out."""
+    per_dataset = {name: dict(own) for name, own in grid.per_dataset.items()}
+    for own in per_dataset.values():
+        if not set(own.get("proof_widths", ())) <= set(own.get("widths", grid.widths)):
+            del own["proof_widths"]
+    return replace(grid, per_dataset=per_dataset)
+
+
 def _exceptions(grid: Grid, kind: str, values: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
     """Checked and parsed. The profile's own give way to a value that the user set for all."""
     own, exceptions = values.get(kind) is not None, {}
     for case, given in getattr(grid, kind).items():
-        reject_unknown(given, [name for name in names_of(grid) if name not in UNIFORM])
-        kept = [key for key in given if own or values.get(key) is None]
-        exceptions[case] = {key: getattr(overridden(grid, given), key) for key in kept}
+        changes = _changes(grid, given)
+        exceptions[case] = {k: v for k, v in changes.items() if own or values.get(k) is None}
     return exceptions
+
+
+def _changes(grid: Grid, given: Mapping[str, Any]) -> dict[str, Any]:
+    reject_unknown(given, [name for name in names_of(grid) if name not in UNIFORM])
+    return {key: getattr(overridden(grid, given), key) for key in given}
 
 
 def overridden(holder: T, values: Mapping[str, Any]) -> T:

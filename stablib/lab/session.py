@@ -39,7 +39,8 @@ from stablib.training.runs import Run
 
 SAVE_SECONDS = 60.0  # between two writings of the tables of a sweep that is under way
 # Not every release wrote these, so a report can be redrawn without them.
-LATER_TABLES = ("vgg_norms", "radius_grid_full", "high_effort", "weight_norms")
+LATER_TABLES: tuple[str, ...] = ("vgg_norms", "radius_grid_full", "high_effort", "weight_norms")
+LATER_TABLES += ("co_stability", "steps_high_effort", "proof")
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,9 @@ class Lab:
             self._fill(sweeps, runs or [run for sweep in sweeps.values() for run in sweep.runs])
         tables = {}
         missing: dict[str, str] = {}
-        for name in sweeps:
+        for name, sweep in sweeps.items():
+            if sweep.kind == "bonus" and not self._path(name).exists():
+                continue
             table = tables[name] = self._read(name)
             table["status"] = table.get("status", "done")  # a history may have none
             missing |= dict(table.loc[table["status"] != "done", ["run", "status"]].to_numpy())
@@ -182,7 +185,8 @@ class Lab:
 
         def save() -> None:
             for name, table in ledger.tables().items():
-                self._save(name, table)
+                if len(table):
+                    self._save(name, table)
 
         try:
             with repeating(save, SAVE_SECONDS):
@@ -196,6 +200,8 @@ class Lab:
         finally:
             save()
         for name, table in ledger.tables().items():
+            if sweeps[name].kind == "bonus":
+                continue
             if table.empty:
                 raise RuntimeError(f"the measurement for {name!r} returned no rows for any run")
             tried = [run for run in sweeps[name].runs if run in runs]

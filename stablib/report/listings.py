@@ -31,6 +31,9 @@ PASSES: dict[str, Callable[[dict[str, Any]], float]] = {
     "two_measures": lambda given: 120,
     "high_effort": lambda given: 2000,
     "accuracy_curves": lambda given: 120,
+    "l2_distances": lambda given: 2 * 120,
+    "linf_distances": lambda given: 2 * 400,
+    "tightest_distances": lambda given: 2000 if given["side"] == "upper" else 1e5,
     "radius_grid_protocol": lambda given: 2 * 300,
 }
 
@@ -53,7 +56,7 @@ def dry_run(labs: Sequence[Lab]) -> str:
                 status = ledger.status(run) if run in ledger.jobs else "new (needs download)"
                 timed = lab.as_trained(run) if device.type == lab.device.type else run
                 sources = [s.source_of(run) for s in sweeps.values() if run in s.runs]
-                left = ledger.jobs[run].missing() if status == "done" else sources
+                left = ledger.jobs[run].missing() if run in ledger.jobs else sources
                 left = [] if status in ("in tables", "diverged") else left
                 is_new = status not in (*SETTLED, "in tables") and run not in trained
                 row = {"part": part, "run": run, "status": "stored" if status == "done" else status}

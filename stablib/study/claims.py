@@ -13,6 +13,8 @@ from stablib.study.verdicts import Claim
 
 JUDGES: dict[str, Callable[[pd.DataFrame], Iterator[Claim]]] = {
     "stability": paper_a.stability_claims,
+    "co_stability": paper_a.co_stability_claims,
+    "proof": paper_a.proof_claims,
     "radius_grid": paper_a.protocol_claims,
     "radius_grid_full": partial(paper_a.protocol_claims, full=True),
     "high_effort": paper_a.effort_claims,
@@ -23,13 +25,24 @@ JUDGES: dict[str, Callable[[pd.DataFrame], Iterator[Claim]]] = {
     "networks": paper_a.control_claims,
     "networks_radius_grid": partial(paper_a.protocol_claims, full=True),
     "networks_high_effort": paper_a.effort_claims,
+    "steps_high_effort": paper_a.step_claims,
     "vgg_runs": paper_b.complexity_claims,
+    "vgg_radii": paper_b.radius_claims,
     "decay_runs": paper_b.decay_claims,
 }
 
 
 def claims_table(tables: Path) -> pd.DataFrame:
-    """The claims that the result tables in this folder speak to."""
+    """The papers' claims that the result tables in this folder speak to."""
+    return _judged(tables).query("role != 'check'").reset_index(drop=True)
+
+
+def checks_table(tables: Path) -> pd.DataFrame:
+    """The checks on those claims: other bounds, efforts and recipes, of which no paper speaks."""
+    return _judged(tables).query("role == 'check'").reset_index(drop=True)
+
+
+def _judged(tables: Path) -> pd.DataFrame:
     rows = [
         asdict(claim) | {"verdict": claim.verdict, "table": name}
         for name, judge in JUDGES.items()

@@ -44,7 +44,26 @@ def two_measures(model: nn.Module, data: Data, points: int | None) -> Rows:
     ]
 
 
-def high_effort(model: nn.Module, data: Data, points: int) -> Rows:
+@isolated
+def co_stability_bracket(model: nn.Module, data: Data, points: int | None) -> Rows:
+    """The mean score gap on test points over each end of a bracket on the Lipschitz constant.
+
+    ECLipsE's bound is at least the constant, and the largest Jacobian norm found is at most it.
+    """
+    classifier, x = prepare(model, data.test.head(points).x)
+    gap = float(margins(*classifier.scores_and_labels(x)).mean())
+    jacobians = torch.vmap(torch.func.jacrev(lambda sample: classifier.model(sample[None])[0]))
+    steepest = max(spectral_norm(jacobians(x[i]).flatten(2)) for i in batches(x, 2**17))
+    constants = {"ECLipsE": lipschitz_bound(model, x.shape[1:]), "Jacobian": steepest}
+    shared = {"points": len(x), "test_accuracy": accuracy(model, data.test)}
+    return [
+        {"end": end, "constant": constant, "mean": gap / constant if constant else math.nan}
+        | shared
+        for end, constant in constants.items()
+    ]
+
+
+def high_effort(model: nn.Module, data: Data, points: int | None) -> Rows:
     """The mean distance by the default search, and by the nearer of it and a thorough one."""
     x = data.test.head(points).x
     default = boundary_distance(model, x).distance

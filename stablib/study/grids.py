@@ -85,6 +85,9 @@ class MLPGrid(DataGrid):
     local_points: PositiveInt = 100  # certified locally per split, which costs far more
     train_share: Annotated[float, Field(gt=0, le=1)] = 1.0  # of those, on the training split
     check_points: PositiveInt = 50  # test points that are searched again at high effort
+    # The first is attacked and the others are certified, to prove that they are more stable.
+    proof_widths: tuple[PositiveInt, ...] = ()
+    proof_points: PositiveInt = 1000
 
     @property
     def sharpness(self) -> str:
@@ -120,12 +123,20 @@ class MLPGrid(DataGrid):
                 runs += [replace(r, network=network) for r in own._runs(name, g.depths[:1], "none")]
         return runs
 
+    def proof_runs(self) -> list[MLPRun]:
+        return [
+            run
+            for name, g in self.parts()
+            for run in g._reduced(g.proof_widths)._runs(name, g.depths[:1], g.sharpness)
+        ]
+
     def small_widths(self) -> tuple[int, ...]:
         most = max(self.other_max_width or math.inf, min(self.widths))
         return tuple(width for width in self.widths if width <= most)
 
-    def _reduced(self) -> Self:
-        return replace(self, widths=self.small_widths(), seeds=self.seeds[: self.other_seeds])
+    def _reduced(self, widths: tuple[int, ...] | None = None) -> Self:
+        widths = self.small_widths() if widths is None else widths
+        return replace(self, widths=widths, seeds=self.seeds[: self.other_seeds])
 
     def _runs(self, dataset: str, depths: tuple[int, ...], sharpness: str) -> list[MLPRun]:
         shared = _fields(self, "n", "epochs", "batch_size", "lr", "target_accuracy")
@@ -157,6 +168,9 @@ class VGGGrid(DataGrid):
     test_steps: PositiveInt = 40
     points: PositiveInt | None = None  # attacked per split; None for all
     strong_points: PositiveInt = 1000  # test points given to `robust_error`
+    distance_points: PositiveInt = 500  # per split, whose distance to the boundary is searched
+    xavier: bool = False
+    clean_passes: NonNegativeInt = 0
 
     def runs(self) -> list[VGGRun]:
         return [r for name, g in self.parts() for d in g.depths for r in g._pairs(name, d, g.sizes)]
@@ -164,10 +178,10 @@ class VGGGrid(DataGrid):
     def run(
         self, name: str, depth: int, n: int, seed: int, adversarial: bool, decay: float
     ) -> VGGRun:
-        shared = _fields(self, "width", "epochs", "batch_size", "lr", "augment")
+        shared = _fields(self, "width", "epochs", "batch_size", "lr", "augment", "xavier")
         shared["draw_subset"] = self.draw_subsets
         if adversarial:
-            shared |= _fields(self, "epsilon", "step_size", "attack_steps")
+            shared |= _fields(self, "epsilon", "step_size", "attack_steps", "clean_passes")
         return VGGRun(dataset=name, depth=depth, n=n, seed=seed, weight_decay=decay, **shared)
 
     def _pairs(self, name: str, depth: int, sizes: Sequence[int]) -> list[VGGRun]:
@@ -188,12 +202,31 @@ class ComplexityGrid(VGGGrid):
     map_rates: Amounts = (0.01, 0.1)
     map_steps: PositiveInt = 3200
     map_short_recipe: bool = False
+    confirmation_seeds: tuple[NonNegativeInt, ...] = ()  # repeat the first pair on these
+    confirmation: dict[str, Any] = field(default_factory=dict)  # with these changes to its recipe
+    radii: tuple[PositiveFloat, ...] = ()  # also train its adversarial network against these
 
     def runs(self) -> list[VGGRun]:
-        return [run for name, depth, g in self._cells() for run in g._pairs(name, depth, g.sizes)]
+        runs = [run for name, depth, g in self._cells() for run in g._pairs(name, depth, g.sizes)]
+        return runs + self.confirmation_runs()
 
     def largest_runs(self) -> list[VGGRun]:
-        return [r for name, d, g in self._cells() for r in g._pairs(name, d, [max(g.sizes)])]
+        runs = [r for name, d, g in self._cells() for r in g._pairs(name, d, [max(g.sizes)])]
+        return runs + self.confirmation_runs()
+
+    def confirmation_runs(self) -> list[VGGRun]:
+        name, depth, g = self._cells()[0]
+        g = replace(g, **self.confirmation | {"seeds": self.confirmation_seeds})
+        return g._pairs(name, depth, [max(g.sizes)])
+
+    def radius_runs(self) -> list[VGGRun]:
+        """The attack's steps shrink with its radius."""
+        return [
+            replace(run, epsilon=radius, step_size=run.step_size * radius / run.epsilon)
+            for run in self.headline_runs()
+            if run.epsilon
+            for radius in self.radii
+        ]
 
     def headline_runs(self) -> list[VGGRun]:
         name, depth, g = self._cells()[0]
@@ -229,13 +262,16 @@ class DecayGrid(VGGGrid):
     """Notebook 6: with and without decay at every size, and a sweep at the largest."""
 
     decays: Amounts
+    standard_sweep: bool = True  # sweep standard training too
 
     def runs(self) -> list[VGGRun]:
+        """Seed by seed, so that a whole curve exists early."""
         runs = []
         for name, g in self.parts():
             cells = [(n, True, decay) for n in g.sizes for decay in (0.0, g.weight_decay)]
-            cells += product([max(g.sizes)], (True, False), g.decays)
-            for depth, (n, adversarial, decay), seed in product(g.depths, cells, g.seeds):
+            trainings = (True, False) if g.standard_sweep else (True,)
+            cells += product([max(g.sizes)], trainings, g.decays)
+            for depth, seed, (n, adversarial, decay) in product(g.depths, g.seeds, cells):
                 runs.append(g.run(name, depth, n, seed, adversarial, decay))
         return list(dict.fromkeys(runs))
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from stablib.study.verdicts import Claim, Question, Requirement, judge, seed_interval, slope
+from stablib.training.data import DATASETS
 
 LEAST_TAU = 4  # the paper's main runs have 4.2 to 20.6
 PAPER_DECAY, PAPER_DECAY_LIMIT = 5e-4, 1e-2
 COLLAPSE = 0.8  # a clean training error above this is next to chance
 # The primary claims, on CIFAR-10: VGG-11's product and W are larger after adversarial training,
-# and across depths W goes with the robust gap.
+# and across decays the product goes with the robust gap.
 PRIMARY_DATA, PRIMARY_DEPTH, PRIMARY_COUNT = "CIFAR-10", 11, 3
 # log10 of the ratio of Frobenius products, read off the plot in the authors' repository.
 PLOTTED = {
@@ -40,6 +42,41 @@ FAILS = Requirement(
     f"a failure of adversarial training (over {COLLAPSE:.0%} clean training error)",
     lambda rows: (rows["training"] == "standard") | ~LEARNS.is_met(rows),
 )
+_MOST_TRAINING_ERROR = 0.1  # twice what γ > 0 allows
+_LEAST_ACCURACY = 0.25  # the paper's worst standard network has 26% (Table 3)
+_CLASSES = {facts.title: facts.classes for facts in DATASETS.values()}
+_NOT_CLAIMED = "Not claimed"
+
+
+def _has_trained(rows: pd.DataFrame) -> pd.Series:
+    is_adversarial = rows["training"] == "adversarial"
+    error = rows["robust_train_error"].where(is_adversarial, rows["clean_train_error"])
+    return error < _MOST_TRAINING_ERROR
+
+
+def _any_generalises(rows: pd.DataFrame) -> pd.Series:
+    return pd.Series((1 - rows["clean_test_error"] >= _LEAST_ACCURACY).any(), rows.index)
+
+
+def _any_beats_a_constant(rows: pd.DataFrame) -> pd.Series:
+    constant = 1 - 1 / rows["dataset"].map(_CLASSES)
+    return pd.Series((rows["robust_test_error"] < constant).any(), rows.index)
+
+
+# Each quantity has only what it needs. W needs γ > 0, while a norm product or a gap needs only
+# that training worked. If every network is wrong on most attacked test images, gaps cannot differ.
+_TRAINED = Requirement(
+    f"a training error under {_MOST_TRAINING_ERROR:.0%}, under attack if trained so", _has_trained
+)
+_GENERALISES = Requirement(
+    f"a network among them with {_LEAST_ACCURACY:.0%} clean test accuracy", _any_generalises
+)
+_BEATS_A_CONSTANT = Requirement(
+    "a network among them that beats a constant classifier under attack", _any_beats_a_constant
+)
+_FOR_A_PRODUCT = (ACTS, _TRAINED, _GENERALISES)
+_FOR_A_MARGIN = (ACTS, FITS, _GENERALISES)
+_FOR_A_GAP = (*_FOR_A_PRODUCT, _BEATS_A_CONSTANT)
 
 
 def with_weight_factors(table: pd.DataFrame) -> pd.DataFrame:
@@ -110,120 +147,253 @@ def at_every_depth(runs: pd.DataFrame) -> pd.DataFrame:
     return robust[robust["n"] == depths[::-1].idxmax()] if len(depths) else robust
 
 
+def _were_read_first(rows: pd.DataFrame) -> pd.Series:
+    """The runs whose results we knew when we set the requirements. They can confirm nothing."""
+    recipe = {"dataset": PRIMARY_DATA, "depth": PRIMARY_DEPTH, "width": 0.25, "n": 10_000}
+    recipe |= {"weight_decay": PAPER_DECAY}
+    return rows[list(recipe)].eq(pd.Series(recipe)).all(axis=1) & (rows["seed"] <= 2)
+
+
 def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
     for dataset, runs in with_weight_factors(table).groupby("dataset", sort=False):
-        family = PRIMARY_COUNT if dataset == PRIMARY_DATA else 0
         for depth, rows in runs.groupby("depth"):
             largest = rows[rows["n"] == rows["n"].max()]
-            yield from _pair(largest, family if depth == PRIMARY_DEPTH else 0)
+            is_primary = (dataset, depth) == (PRIMARY_DATA, PRIMARY_DEPTH)
+            yield from _larger_weights(largest, PRIMARY_COUNT if is_primary else 0)
+            if depth == runs["depth"].min():
+                # The new seeds have a recipe of their own, so they replace the others once done.
+                new = largest[~_were_read_first(largest)]
+                yield from _pair(new if (new["status"] == "done").any() else largest)
             yield from _sizes(rows)
-        if len(rows := at_every_depth(runs)) and (family or rows["depth"].nunique() > 1):
-            yield judge(_w_and_the_gap("depths", ("depth", 2), family), rows)
+        if (rows := at_every_depth(runs))["depth"].nunique() > 1:
+            question = Question(
+                paper="B",
+                claim="Across depths, W goes with the robust gap",
+                paper_value=_NOT_CLAIMED,
+                effect="points of robust gap per tenfold W, among adversarial networks at equal n",
+                of_seed=_trend("log10_W_frobenius", "robust_gap", 100),
+                requires=(*_FOR_A_MARGIN, _BEATS_A_CONSTANT),
+                varies=("depth", 2),
+                is_check=True,
+            )
+            yield judge(question, rows)
 
 
-def _pair(rows: pd.DataFrame, family: int) -> Iterator[Claim]:
+def _larger_weights(rows: pd.DataFrame, family: int) -> Iterator[Claim]:
     plotted = plotted_ratio(*rows[["dataset", "depth"]].iloc[0])
-    sign, table_2 = "the sign only", "(Table 2: VGG-19, CIFAR-10)"
-    for text, value, effect, column, factor, primary in (
-        ("Adversarial training gives a larger norm product",
-         f"{plotted} (the authors' plot)" if plotted > 0 else "none for this data set",
-         "log₁₀ of the ratio of Frobenius products", "log10_frobenius", 1, family),
-        ("W_adv > W_std", f"{sign}; the plot probably omits γ",
-         "log₁₀ W_adv/W_std, Frobenius norm, γ_adv under attack", "log10_W_frobenius", 1, family),
-        ("W_adv > W_std, with clean margins", f"{sign}; the authors' code saves these margins",
-         "log₁₀ W_adv/W_std, Frobenius norm, both γ clean", "log10_W_clean", 1, 0),
-        ("W_adv > W_std, (1,∞) norm", f"{sign} (Figure 5)",
-         "log₁₀ W_adv/W_std, γ_adv under attack", "log10_W_one_inf", 1, 0),
-        ("Adversarial margins are smaller", f"{sign} (Figure 6)",
-         "log₁₀ γ_std/γ_adv, γ_adv under attack", "log10_gamma", -1, 0),
-        ("Adversarial margins are smaller, on clean images", f"{sign} (Figure 6)",
-         "log₁₀ γ_std/γ_adv, both clean", "log10_gamma_clean", -1, 0),
-        ("Adversarial training widens the clean gap", f"15.89 {table_2}",
-         "E(f_adv) − E(f_std), in points", "clean_gap", 100, 0),
-    ):  # fmt: skip
-        of_seed, both = _difference(column, factor), ("training", 2)
-        yield judge(Question("B", text, value, effect, of_seed, (ACTS, FITS), both, primary), rows)
+    product = _between_trainings(
+        "Adversarial training gives a larger norm product",
+        f"{plotted} (Figure 2, from the authors' plot)" if plotted > 0 else "the sign (Figure 2)",
+        "log₁₀ of the ratio of Frobenius products",
+        _difference("log10_frobenius", 1),
+        _FOR_A_PRODUCT,
+    )
+    factor = _between_trainings(
+        "W_adv > W_std",
+        "the sign (§6.1, Figures 3 and 4)",
+        "log₁₀ W_adv/W_std, Frobenius norm, γ_adv under attack",
+        _difference("log10_W_frobenius", 1),
+        _FOR_A_MARGIN,
+    )
+    read = _were_read_first(rows)
+    for question in (product, factor):
+        primary = replace(question, family=family)
+        if read.all():
+            reason = "these seeds were read before the rules were set, and new ones must confirm it"
+            unknown = dict.fromkeys(("ours", "low", "high"), math.nan)
+            yield replace(judge(primary, rows), **unknown, reason=reason)  # type: ignore[arg-type]
+        else:
+            yield judge(primary, rows[~read])
+        if read.any():
+            yield judge(question, rows[read])
+
+
+def _pair(rows: pd.DataFrame) -> Iterator[Claim]:
+    one_inf = _between_trainings(
+        "Adversarial training gives a larger (1,∞) norm product",
+        "the sign (Figure 5)",
+        "log₁₀ of the ratio of products",
+        _difference("log10_one_inf", 1),
+        _FOR_A_PRODUCT,
+    )
+    margins = _between_trainings(
+        "Adversarial margins are smaller",
+        "the sign (Figure 6)",
+        "log₁₀ γ_std/γ_adv, γ_adv under attack",
+        _difference("log10_gamma", -1),
+        _FOR_A_MARGIN,
+    )
+    clean_gap = _between_trainings(
+        "Adversarial training widens the clean gap",
+        "15.89 (Table 2: VGG-19, CIFAR-10)",
+        "E(f_adv) − E(f_std), in points",
+        _difference("clean_gap", 100),
+        _FOR_A_GAP,
+    )
+    with_clean_margins = _between_trainings(
+        "W_adv > W_std, with clean margins",
+        f"{_NOT_CLAIMED}; the authors' code saves these margins",
+        "log₁₀ W_adv/W_std, Frobenius norm, both γ clean",
+        _difference("log10_W_clean", 1),
+        _FOR_A_PRODUCT,
+    )
+    clean_margins = replace(
+        with_clean_margins,
+        claim="Adversarial margins are smaller, on clean images",
+        effect="log₁₀ γ_std/γ_adv, both clean",
+        of_seed=_difference("log10_gamma_clean", -1),
+    )
+    for question in (one_inf, margins, clean_gap):
+        yield judge(question, rows)
+    for question in (with_clean_margins, clean_margins):
+        yield judge(replace(question, is_check=True), rows)
     if len(robust := rows[rows["training"] == "adversarial"]):
-        yield judge(Question(
-            "B", "The robust gap of f_adv exceeds its clean gap", f"32.56 {table_2}",
-            "Ẽ(f_adv) − E(f_adv), in points. Nearly automatic: once training fits, each gap is "
-            "about a test error, and an attack can only raise that",
-            lambda seed: 100 * (seed["robust_gap"] - seed["clean_gap"]).mean(), (ACTS, FITS),
-        ), robust)  # fmt: skip
+        question = Question(
+            paper="B",
+            claim="The robust gap of f_adv exceeds its clean gap",
+            paper_value="32.56 (Table 2: VGG-19, CIFAR-10)",
+            effect="Ẽ(f_adv) − E(f_adv), in points. Nearly automatic: once training fits, each "
+            "gap is about a test error, and an attack can only raise that",
+            of_seed=lambda seed: 100 * (seed["robust_gap"] - seed["clean_gap"]).mean(),
+            requires=_FOR_A_GAP,
+        )
+        yield judge(question, robust)
+
+
+def _between_trainings(
+    claim: str,
+    paper_value: str,
+    effect: str,
+    of_seed: Callable[[pd.DataFrame], float],
+    requires: tuple[Requirement, ...],
+) -> Question:
+    return Question("B", claim, paper_value, effect, of_seed, requires, varies=("training", 2))
 
 
 def _sizes(rows: pd.DataFrame) -> Iterator[Claim]:
+    """The paper tabulates these for CIFAR-100 alone."""
+    is_tabulated = rows["dataset"].iloc[0].startswith("CIFAR-100")
     for training, model, kind, value in (
         ("standard", "f_std", "clean", "13 to 16"),
         ("adversarial", "f_adv", "robust", "3 to 4"),
     ):
         part = rows[rows["training"] == training]
         if part["n"].nunique() > 1:
-            yield judge(Question(
-                "B", f"{kind.title()} test accuracy of {model} rises with n",
-                f"{value} (Table 3: VGG-16 and 19, CIFAR-100)", "points per doubling of n",
-                _trend("log2_n", f"{kind}_test_error", -100), (ACTS, FITS), ("n", 2),
-            ), part.assign(log2_n=np.log2(part["n"])))  # fmt: skip
+            question = Question(
+                paper="B",
+                claim=f"{kind.title()} test accuracy of {model} rises with n",
+                paper_value=f"{value} (Table 3: VGG-16 and 19)" if is_tabulated else _NOT_CLAIMED,
+                effect="points per doubling of n",
+                of_seed=_trend("log2_n", f"{kind}_test_error", -100),
+                requires=_FOR_A_PRODUCT,
+                varies=("n", 2),
+                is_check=not is_tabulated,
+            )
+            yield judge(question, part.assign(log2_n=np.log2(part["n"])))
 
 
-def _w_and_the_gap(across: str, varies: tuple[str, int], family: int = 0) -> Question:
-    return Question(
-        "B", f"Across {across}, W goes with the robust gap", "“positively correlated”",
-        "points of robust gap per tenfold W, among adversarial networks at equal n",
-        _trend("log10_W_frobenius", "robust_gap", 100), (ACTS_IF_ANY, FITS), varies, family,
-    )  # fmt: skip
+def radius_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    question = Question(
+        paper="B",
+        claim="The norm product grows with the attack's radius",
+        paper_value=_NOT_CLAIMED,
+        effect="rise in log₁₀ ∏‖W‖ per doubling of ε",
+        of_seed=_trend("log2_epsilon", "log10_frobenius", 1),
+        requires=_FOR_A_PRODUCT,
+        varies=("epsilon", 2),
+        is_check=True,
+    )
+    yield judge(question, table.assign(log2_epsilon=np.log2(table["epsilon"])))
 
 
 def decay_claims(table: pd.DataFrame) -> Iterator[Claim]:
     within = with_weight_factors(table[table["weight_decay"] <= PAPER_DECAY_LIMIT])
-    for _, runs in within.groupby(["dataset", "depth"], sort=False):
+    for (dataset, depth), runs in within.groupby(["dataset", "depth"], sort=False):
         runs = runs[runs["n"] == runs["n"].max()]
         robust = runs[runs["training"] == "adversarial"]
         if len(robust):
-            yield from _decay_trends(robust)
+            first = within.loc[within["dataset"] == dataset, "depth"].min()
+            is_primary = (dataset, depth) == (PRIMARY_DATA, first)
+            yield from _decay_trends(robust, PRIMARY_COUNT if is_primary else 0)
             yield from _decay_thresholds(runs)
 
 
-def _decay_trends(robust: pd.DataFrame) -> Iterator[Claim]:
-    for text, value, effect, column, factor in (
-        ("lowers the norm product", "Figure 9", "fall in log₁₀ ∏‖W‖", "log10_frobenius", -0.01),
-        ("narrows the robust gap", "Figures 8 and 9", "fall in points", "robust_gap", -1),
-        ("raises the training error", "Figure 9", "rise in points", "robust_train_error", 1),
-    ):
-        requires = (ACTS_IF_ANY,) if "training error" in text else (ACTS_IF_ANY, LEARNS)
-        yield judge(Question(
-            "B", f"Weight decay {text}", f"the sign only ({value})", f"{effect} per 0.01 of decay",
-            _trend("weight_decay", column, factor), requires, ("weight_decay", 2),
-        ), robust)  # fmt: skip
-    yield judge(_w_and_the_gap("decays", ("weight_decay", 2)), robust)
+def _decay_trends(robust: pd.DataFrame, family: int) -> Iterator[Claim]:
+    """These runs are meant not to fit. But a collapsed one has no gap only for want of learning."""
+    for_a_gap = (ACTS_IF_ANY, LEARNS, _GENERALISES, _BEATS_A_CONSTANT)
+    goes_with = Question(
+        paper="B",
+        claim="Across decays, the norm product goes with the robust gap",
+        paper_value="“positively correlated” (§1 and Figure 8)",
+        effect="points of robust gap per tenfold Frobenius product",
+        of_seed=_trend("log10_frobenius", "robust_gap", 100),
+        requires=for_a_gap,
+        varies=("weight_decay", 2),
+    )
+    new = robust[~_were_read_first(robust)]
+    yield judge(replace(goes_with, family=family), new if len(new) else robust)
+
+    def trend(text: str, source: str, effect: str, column: str, factor: float) -> Question:
+        return replace(
+            goes_with,
+            claim=f"Weight decay {text}",
+            paper_value=f"the sign ({source})" if source else _NOT_CLAIMED,
+            effect=f"{effect} per 0.01 of decay",
+            of_seed=_trend("weight_decay", column, factor),
+            is_check=not source,
+        )
+
+    both, fall = "Figures 8 and 9", "fall in points"
+    product = trend("lowers the norm product", both, "fall in log₁₀ ∏‖W‖", "log10_frobenius", -0.01)
+    error = trend("raises the training error", "Figure 9", "points", "robust_train_error", 1)
+    yield judge(replace(product, requires=(ACTS_IF_ANY, LEARNS, _GENERALISES)), robust)
+    yield judge(replace(error, requires=(ACTS_IF_ANY, _GENERALISES)), robust)
+    yield judge(trend("narrows the robust gap", both, fall, "robust_gap", -1), robust)
+    # A gap also closes when training fails, and only a fall in the test error is a gain.
+    yield judge(trend("lowers the robust test error", "", fall, "robust_test_error", -1), robust)
+    narrowest = replace(
+        goes_with,
+        claim="The robust gap is narrowest at decays from 0.003 to 0.007",
+        paper_value="§C.4 and Figure 9",
+        effect="the least gap outside that range less the least within it, in points",
+        of_seed=_narrowest,
+        varies=("decay range", 2),
+    )
     ranges = np.where(robust["weight_decay"].between(3e-3, 7e-3), "within", "outside")
-    yield judge(Question(
-        "B", "The robust gap is narrowest at decays from 0.003 to 0.007", "§C.4",
-        "the least gap outside that range less the least within it, in points",
-        _narrowest, (ACTS_IF_ANY, LEARNS), ("decay range", 2),
-    ), robust.assign(**{"decay range": ranges}))  # fmt: skip
+    yield judge(narrowest, robust.assign(**{"decay range": ranges}))
 
 
 def _decay_thresholds(runs: pd.DataFrame) -> Iterator[Claim]:
     robust = runs[runs["training"] == "adversarial"]
-    if len(rows := robust[robust["weight_decay"] >= 6e-3]):
-        yield judge(Question(
-            "B", "From decay 0.006 the robust margin is negative", "the sign only (§C.4)",
-            "−γ_adv, where it is least", lambda seed: -seed["gamma"].max(), (ACTS, AS_LONG),
-        ), rows)  # fmt: skip
-    if len(rows := robust[robust["weight_decay"] >= 9e-3]):
-        yield judge(Question(
-            "B", "From decay 0.009 adversarial training collapses", "10 (§C.4)",
-            f"clean training error less {COLLAPSE:.0%}, in points, where it is least",
-            lambda seed: 100 * (seed["clean_train_error"].fillna(1).min() - COLLAPSE),
-            (ACTS, AS_LONG),
-        ), rows)  # fmt: skip
-    if len(rows := runs[np.isclose(runs["weight_decay"], PAPER_DECAY_LIMIT)]):
-        yield judge(Question(
-            "B", "Failed at decay 0.01, adversarial training still has the larger norms",
-            "the sign only (§6.1)", "log₁₀ of the ratio of Frobenius products",
-            _difference("log10_frobenius", 1), (ACTS, FAILS), ("training", 2),
-        ), rows)  # fmt: skip
+    negative = Question(
+        paper="B",
+        claim="From decay 0.006 the robust margin is negative",
+        paper_value="the sign (§C.4)",
+        effect="−γ_adv, where it is least",
+        of_seed=lambda seed: -seed["gamma"].max(),
+        requires=(ACTS, AS_LONG),
+    )
+    collapses = replace(
+        negative,
+        claim="From decay 0.009 adversarial training collapses",
+        paper_value="10 (§C.4)",
+        effect=f"clean training error less {COLLAPSE:.0%}, in points, where it is least",
+        of_seed=lambda seed: 100 * (seed["clean_train_error"].fillna(1).min() - COLLAPSE),
+    )
+    still_larger = _between_trainings(
+        "Failed at decay 0.01, adversarial training still has the larger norms",
+        "the sign (§6.1)",
+        "log₁₀ of the ratio of Frobenius products",
+        _difference("log10_frobenius", 1),
+        (ACTS, FAILS),
+    )
+    for question, rows in (
+        (negative, robust[robust["weight_decay"] >= 6e-3]),
+        (collapses, robust[robust["weight_decay"] >= 9e-3]),
+        (still_larger, runs[np.isclose(runs["weight_decay"], PAPER_DECAY_LIMIT)]),
+    ):
+        if len(rows):
+            yield judge(question, rows)
 
 
 def _narrowest(seed: pd.DataFrame) -> float:

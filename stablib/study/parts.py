@@ -19,10 +19,12 @@ class Part:
 PARTS = {
     "headline": Part("05", "B, primary: a larger norm product and W after adversarial training"),
     "widths": Part("04", "A, primary: stability and co-stability rise with width"),
-    "depths": Part("05", "B, primary: across depths, W goes with the robust gap"),
+    "decay": Part("06", "B, primary: across decays, the norm product goes with the robust gap"),
+    "confirmation": Part("05", "B, primary: the first pair again, on new seeds"),
+    "radii": Part("05", "B: the norm product against the attack's radius"),
+    "depths": Part("05", "B: the same at the other depths"),
     "sizes": Part("05", "B: the gaps and W against the sample size"),
     "map": Part("05", "what turns the sign of B's result"),
-    "decay": Part("06", "B: weight decay"),
     "deep-mlps": Part("04", "A: the same at the other depths"),
     "sam": Part("04", "A: SAM steadies the co-stability"),
     "fixed-epochs": Part("04", "A: the trends, when every width trains equally long"),
@@ -43,7 +45,8 @@ def parts_of(notebook: str, grid: Grid) -> dict[str, list[Run]]:
         # The claim on depths is judged at the one size that all of them have.
         shared = [run for run in first if run.n == largest[-1].n]
         chosen = {"headline": grid.headline_runs(), "depths": largest + shared, "sizes": first}
-        chosen |= {"map": grid.map_runs()}
+        chosen |= {"map": grid.map_runs(), "radii": grid.radius_runs()}
+        chosen |= {"confirmation": grid.confirmation_runs()}
     elif isinstance(grid, MLPGrid):
         own = dict(grid.parts())
         small = [run for run in grid.runs() if run.width in own[run.dataset].small_widths()]
@@ -79,5 +82,3 @@ def obstacles(notebook: str, grid: Grid) -> Iterator[str]:
             yield "its claims need 99% training accuracy, and target_accuracy stops short of that"
     elif short := [r for r in runs if isinstance(r, VGGRun) and 0 < r.tau < LEAST_TAU]:
         yield f"{len(short)} of {len(runs)} runs have τ < {LEAST_TAU}, and would test nothing"
-    if isinstance(grid, ComplexityGrid) and len({run.depth for run in runs}) < 2:
-        yield "the claim across depths needs two depths"

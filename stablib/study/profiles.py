@@ -41,6 +41,7 @@ QUICK_VGGS = ComplexityGrid(
     test_steps=10,
     points=100,
     strong_points=30,
+    distance_points=20,
     draw_subsets=True,
     map_sizes=(40,),
     map_taus=(0.02, 1),
@@ -52,7 +53,12 @@ CPU_MLPS = MLPGrid(
     datasets=("mnist", "cifar10"),
     per_dataset={
         "mnist": {"sam": True, "compare_sam": True, "fixed_epochs": 5, "networks": ("step",)},
-        "cifar10": {"widths": (128, 256, 512, 1024), "networks": ("cnn",)},
+        "cifar10": {
+            "widths": (128, 256, 512, 1024),
+            "fixed_epochs": 14,  # as long as width 512 takes to fit
+            "networks": ("cnn",),
+            "proof_widths": (128, 512, 1024),
+        },
     },
     seeds=FIVE,
     widths=(128, 256, 512, 1024, 2048),
@@ -69,12 +75,11 @@ CPU_MLPS = MLPGrid(
     draw_subsets=True,
 )
 CPU_VGGS = ComplexityGrid(
-    datasets=("cifar10", "cifar100_subset"),
-    per_dataset={"cifar100_subset": {"depths": (11,), "sizes": (200, 500, 1000)}},
-    per_depth={depth: {"sizes": (500,), "epochs": 250} for depth in (13, 16, 19)},
+    datasets=("cifar10",),
     seeds=THREE,
+    depths=(11, 16),
     width=0.25,
-    sizes=(500, 1000, 10_000),
+    sizes=(10_000,),
     step_size=4 / 255,
     attack_steps=3,
     points=2000,
@@ -82,21 +87,13 @@ CPU_VGGS = ComplexityGrid(
     strong_points=500,
     draw_subsets=True,
     least_tau=4,
+    radii=(2 / 255, 4 / 255),
     map_sizes=(250, 1000),
     map_taus=(0.02, 4),
     map_steps=800,
     map_short_recipe=True,
 )
-CPU_DECAY = _ablation(
-    CPU_VGGS,
-    datasets=("cifar10",),
-    per_dataset={},
-    depths=(11,),
-    sizes=(1000,),
-    points=500,
-    weight_decay=5e-3,  # the least of the paper's values that reaches τ = 4 in these steps
-    decays=(5e-3, 7e-3, 1e-2),
-)
+CPU_DECAY = _ablation(CPU_VGGS, depths=(11,), decays=(1e-3, 3e-3, 6e-3, 9e-3), standard_sweep=False)
 
 PAPER_MLPS = MLPGrid(
     datasets=CPU_MLPS.datasets,

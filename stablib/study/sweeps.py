@@ -4,11 +4,11 @@ They are planned together so that a run gets all its measurements while its weig
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from stablib.experiments.jobs import Job, Measurement, Rows
-from stablib.study import controls, measurements
+from stablib.study import controls, distances, measurements
 from stablib.study.grids import ComplexityGrid, DecayGrid, Grid, LawGrid, MLPGrid, VGGGrid
 from stablib.study.tables import Source
 from stablib.training.runs import Run
@@ -16,11 +16,20 @@ from stablib.training.runs import Run
 
 @dataclass(frozen=True)
 class Sweep:
-    """The rows of one table: a measurement of each run, or a reading of its training record."""
+    """The rows of one table: a measurement of each run, or a reading of its training record.
+
+    Attributes:
+        kind: "joined" tables are read side by side, so a run's rows in all of them come from one
+            training. A "separate" table is read alone, and a run may be trained again for it. A
+            "bonus" table is separate too, but gets only the runs whose weights are at hand.
+        settings: fields of the run that become columns, besides the usual ones.
+    """
 
     runs: Sequence[Run]
     source: Source
     exceptions: Mapping[Run, Source] = field(default_factory=dict)
+    kind: Literal["joined", "separate", "bonus"] = "joined"
+    settings: tuple[str, ...] = ()
 
     def source_of(self, run: Run) -> Source:
         return self.exceptions.get(run, self.source)
@@ -55,7 +64,10 @@ def planned(notebook: str, grid: Grid) -> dict[str, Sweep]:
         case MLPGrid():
             sweeps = _stability(grid)
         case DecayGrid():
-            sweeps = {"decay_runs": _of(grid.runs(), measurements.gaps_and_norms, **_attack(grid))}
+            sweeps = {
+                "decay_runs": _of(grid.runs(), measurements.gaps_and_norms, **_attack(grid)),
+                "decay_distances": _vgg_distances(grid.runs(), grid),
+            }
         case ComplexityGrid():
             sweeps = _complexity(grid)
         case _:
@@ -85,6 +97,12 @@ def _stability(grid: MLPGrid) -> dict[str, Sweep]:
     full = Measurement(short.function, short.settings | {"radii": measurements.FULL_RADII})
     both = Measurement(controls.two_measures, {"points": grid.points})
     check = Measurement(controls.high_effort, {"points": grid.check_points})
+    own = dict(grid.parts())
+    first_depth = [run for run in runs if run.depth == own[run.dataset].depths[0]]
+    bracket = Measurement(controls.co_stability_bracket, {"points": grid.points})
+    each_point = {"points": grid.points, "local_points": grid.local_points}
+    steps = [run for run in others if run.network == "step"]
+    throughout = Measurement(controls.high_effort, {"points": grid.protocol_points})
     return {
         "stability": _of(runs, measurements.stability, **budget),
         "stability_sam": Sweep(twins, both),
@@ -100,7 +118,21 @@ def _stability(grid: MLPGrid) -> dict[str, Sweep]:
         "networks": _of(others, controls.two_measures, points=grid.protocol_points),
         "networks_radius_grid": Sweep(others, full),
         "networks_high_effort": Sweep(others, check),
+        "co_stability": Sweep(first_depth, bracket, kind="separate"),
+        "mlp_distances": Sweep(runs, Measurement(distances.l2_distances, each_point), kind="bonus"),
+        "steps_high_effort": Sweep(steps, throughout, kind="separate"),
+        "proof": _proof(grid),
     }
+
+
+def _proof(grid: MLPGrid) -> Sweep:
+    def side(name: str) -> Measurement:
+        settings = {"points": grid.proof_points, "side": name}
+        return Measurement(distances.tightest_distances, settings)
+
+    runs, own = grid.proof_runs(), dict(grid.parts())
+    narrow = [run for run in runs if run.width == own[run.dataset].proof_widths[0]]
+    return Sweep(runs, side("lower"), dict.fromkeys(narrow, side("upper")), kind="separate")
 
 
 def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
@@ -109,15 +141,21 @@ def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
     strong = attack | {"steps": 40, "points": grid.strong_points}
     fewer = attack | {"points": grid.other_points or grid.points}
 
+    headline, radii = grid.headline_runs(), grid.radius_runs()
+    exceptions = {run: attack for run in runs if run.n == headline[0].n}
+    exceptions |= {run: attack | {"epsilon": run.epsilon} for run in radii}
+    # γ is a percentile of all the training images, and after standard training it needs no attack.
+    exceptions |= {r: attack | {"points": None} for r in grid.confirmation_runs() if r.epsilon}
+
     def attacked(runs: Sequence[Run], function: Callable[..., Rows]) -> Sweep:
-        in_full: dict[Run, Source] = dict.fromkeys(
-            grid.headline_runs(), Measurement(function, attack)
-        )
-        return Sweep(runs, Measurement(function, fewer), in_full)
+        own: dict[Run, Source] = {run: Measurement(function, s) for run, s in exceptions.items()}
+        return Sweep(runs, Measurement(function, fewer), own)
 
     return {
-        "vgg_norms": Sweep(grid.headline_runs() + grid.map_runs(), norm_curves),
+        "vgg_norms": Sweep(headline + grid.confirmation_runs() + grid.map_runs(), norm_curves),
         "vgg_runs": attacked(runs, measurements.gaps_and_norms),
+        "vgg_radii": replace(attacked(radii, measurements.gaps_and_norms), settings=("epsilon",)),
+        "vgg_distances": _vgg_distances(runs + radii, grid),
         "vgg_map": attacked(grid.map_runs(), measurements.gaps_and_norms),
         "vgg_attacks": _of(largest, measurements.attack_comparison, **strong),
         "vgg_bounds": attacked(largest, measurements.complexity_bounds),
@@ -127,6 +165,11 @@ def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
             **attack | {"points": grid.certified_points},
         ),
     }
+
+
+def _vgg_distances(runs: Sequence[Run], grid: VGGGrid) -> Sweep:
+    search = Measurement(distances.linf_distances, {"points": grid.distance_points})
+    return Sweep(runs, search, kind="bonus", settings=("epsilon",))
 
 
 def _attack(grid: VGGGrid) -> dict[str, Any]:

@@ -19,12 +19,15 @@ RULE = (
     "variances). An interval above 0 is supported, one below 0 is contradicted, and anything else, "
     "or fewer than two seeds, is inconclusive. A paper's primary claims share a 5% chance of "
     "error, by Bonferroni's correction. The rest are exploratory, with uncorrected 95% intervals. "
+    "A check asks something that the paper does not claim, so it only agrees or disagrees with the "
+    "claim that it bears on. "
     "The rows share runs, so a count of verdicts means nothing. All seeds share their test images."
 )
 Interval = tuple[float, float, float]
 UNDEFINED = (math.nan, math.nan, math.nan)
 # Runs that agree in these, where a table has them, differ only in their seed and kind of training.
 SETTING = ["dataset", "depth", "width", "n", "weight_decay", "lr", "sharpness"]
+_OF_A_CHECK = {"supported": "agrees", "contradicted": "disagrees"}
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,15 @@ class Claim:
     high: float
     scale: str
     architecture: str = ""
-    role: str = "exploratory"  # or "primary"
+    role: str = "exploratory"  # or "primary"; or "check", if the paper does not make it
     level: float = 0.95  # of the interval
     requires: str = ""  # what its runs must meet
     reason: str = ""  # why it is not tested; empty if it is
 
     @property
     def verdict(self) -> str:
-        return "not tested" if self.reason else verdict_of(self.low, self.high)
+        verdict = "not tested" if self.reason else verdict_of(self.low, self.high)
+        return _OF_A_CHECK.get(verdict, verdict) if self.role == "check" else verdict
 
 
 def verdict_of(low: float, high: float) -> str:
@@ -72,6 +76,7 @@ class Question:
     family: int = 0  # for a primary claim, how many its paper has
     # For an effect that is not a mean over seeds: its interval, from the rows and the level.
     interval: Callable[[pd.DataFrame, float], Interval] | None = None
+    is_check: bool = False  # on a claim, and not one that the paper makes
 
 
 def judge(question: Question, rows: pd.DataFrame) -> Claim:
@@ -97,7 +102,7 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
         *interval,
         describe_scale(shown),
         architecture=name + depths,
-        role="primary" if question.family else "exploratory",
+        role="check" if question.is_check else "primary" if question.family else "exploratory",
         level=level,
         requires="; ".join(each.text for each in question.requires),
         reason=reason,
@@ -110,7 +115,7 @@ def _eligible(question: Question, rows: pd.DataFrame) -> tuple[pd.DataFrame, str
     if rows.empty:
         return rows, "none of its runs is finished"
     column, needed = question.varies or ("dataset", 1)
-    name = column.replace("_", " ")
+    name, rows = column.replace("_", " "), _complete(rows, column)
     if rows[column].nunique() < needed:
         return rows, f"it needs {needed} values of {name}, and the runs have fewer"
     for requirement in question.requires:
@@ -120,6 +125,22 @@ def _eligible(question: Question, rows: pd.DataFrame) -> tuple[pd.DataFrame, str
             short = f"{(~met).sum()} of {total} runs lack {requirement.text}"
             return rows, short + (f", which leaves too few values of {name}" * (len(rows) > 0))
     return rows, ""
+
+
+def _complete(rows: pd.DataFrame, column: str) -> pd.DataFrame:
+    """The largest block of a sweep under way in which every seed has the same values of a column.
+
+    A trend through other values would be another effect. One seed gives no interval, so it is
+    taken alone only if no two seeds share a trend.
+    """
+    values = sorted(rows.groupby("seed")[column].agg(set).items(), key=lambda own: -len(own[1]))
+    blocks = []
+    for count in range(1, len(values) + 1):
+        seeds, sets = zip(*values[:count], strict=True)
+        shared = set.intersection(*sets)
+        blocks.append(((count > 1 and len(shared) > 1, count * len(shared)), seeds, shared))
+    _, seeds, shared = max(blocks, key=lambda block: block[0])
+    return rows[rows["seed"].isin(seeds) & rows[column].isin(shared)]
 
 
 def _settings(rows: pd.DataFrame) -> pd.Series:

@@ -106,6 +106,10 @@ class Trainer:
         recipe = self.recipe
         x = crop_and_flip(x, generator) if recipe.augment else x
         x = x.contiguous(memory_format=torch.channels_last) if recipe.channels_last else x
+        if isinstance(self.run, VGGRun):
+            with torch.no_grad(), self._precision():
+                for _ in range(self.run.clean_passes):
+                    self.model.train()(x)
         x = self._attacked(x, y, generator) if recipe.epsilon else x
         self.model.train()
 

@@ -18,7 +18,7 @@ from stablib.training.variant import Variant
 
 # Left out of a run's key at these values, so that stored runs without them keep their keys.
 OPTIONAL_SETTINGS = {"draw_subset": False, "float64": False, "network": "mlp", "to_the_cap": False}
-OPTIONAL_SETTINGS |= {"exact_statistics": False}
+OPTIONAL_SETTINGS |= {"exact_statistics": False, "xavier": False, "clean_passes": 0}
 NETWORKS = {"mlp": "MLP", "step": "Heaviside MLP", "cnn": "CNN"}
 
 
@@ -163,10 +163,13 @@ class VGGRun(Run):
     epsilon: float = 0.0  # of the l-infinity attack in training; 0 is standard training
     step_size: float = 0.0
     attack_steps: int = 0
+    # Two details of the authors' code that their text leaves out.
+    xavier: bool = False  # start from Xavier's weights with gain √2, in place of PyTorch's
+    clean_passes: int = 0  # through BatchNorm's statistics, before each attacked batch
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(weight_decay=0, epsilon=0, step_size=0, attack_steps=0)
+        self._require(weight_decay=0, epsilon=0, step_size=0, attack_steps=0, clean_passes=0)
         if self.depth not in models.VGG_REPEATS:
             raise ValueError(f"a VGG has depth 11, 13, 16 or 19, not {self.depth}")
 
@@ -179,6 +182,15 @@ class VGGRun(Run):
     @property
     def training(self) -> str:
         return "adversarial" if self.epsilon else "standard"
+
+    def build(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
+        model = super().build(sample_shape, classes)
+        if self.xavier:
+            generator = torch.Generator("cpu").manual_seed(self.seed)
+            for layer in model.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    nn.init.xavier_uniform_(layer.weight, math.sqrt(2), generator)
+        return model
 
     def rate(self, epoch: int) -> float:
         return self.lr * two_drops(epoch, self.epochs)

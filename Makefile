@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 
 .PHONY: report test test-library test-notebooks lint lab notebooks
 
-report: $(READY)  ## Run the six notebooks. Options: make report ARGS="--profile cpu"
+report: $(READY)  ## Run the notebooks. Options: make report ARGS="--profile cpu"
 	$(BIN)/stablib run $(ARGS)
 
 test: test-library test-notebooks
@@ -16,7 +16,7 @@ test-library: $(READY)
 	$(BIN)/pytest -q --ignore tests/report
 
 test-notebooks: $(READY)  ## From an empty store, against their committed outputs
-	$(BIN)/pytest -q --nbval notebooks/0[1-68]*.ipynb
+	$(BIN)/pytest -q --nbval notebooks/0[1-689]*.ipynb
 	$(BIN)/pytest -q tests/report
 
 lint: $(READY)

@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     run = command(_run, "Run the notebooks and write the report.")
-    run("steps", nargs="*", metavar="NN", help="01 to 06, or benchmark (default: 01 to 06)")
+    run("steps", nargs="*", metavar="NN", help="01 to 06, 09 or benchmark (default: all but that)")
     run("--profile", choices=["quick", "cpu", "paper"], help="the scale (default: quick)")
     run("--out", dest="out_dir", metavar="DIR", help="default: reports/PROFILE")
     run("--workers", metavar="N", help="runs in training at once (default: one per GPU)")

@@ -5,6 +5,7 @@ import re
 import pandas as pd
 
 from stablib.progress import without_progress
+from stablib.study.distances import unpacked
 
 TOLERANCE = 0.01
 UNREPEATABLE = ["seconds", "hardware", "result", "image", "point"]  # the last two hold pixels
@@ -48,7 +49,10 @@ def differences(expected, got):
 
 def pinned(path):
     """The columns of a result table that must repeat. Figures are drawn from them."""
-    return pd.read_csv(path).drop(columns=UNREPEATABLE, errors="ignore")
+    table = pd.read_csv(path).drop(columns=UNREPEATABLE, errors="ignore")
+    for column in {"correct", "lower", "upper"} & set(table.select_dtypes(exclude="number")):
+        table[column] = [unpacked(text).sum() for text in table[column]]
+    return table
 
 
 def table_differences(expected, got):

@@ -26,10 +26,11 @@ COLOURS = {
     name: colour
     for colour, names in (
         (BLUE, ["certified", "local", "standard", "lower bound"]),
-        (RED, ["attacked", "attack", "adversarial", "measured", "our search"]),
-        (ORANGE, ["paper", "co-stability", "folded"]),
+        (RED, ["attacked", "attack", "adversarial", "measured", "our search", "Jacobian"]),
+        (ORANGE, ["paper", "co-stability", "folded", "ECLipsE"]),
         (GREY, ["spectral", "left out", "radii to 2"]),
-        (GREEN, ["eclipse"]),
+        (GREEN, ["eclipse", "train"]),
+        (PURPLE, ["test"]),
         (SKY, ["tuned"]),
         ("0.2", ["upper bound"]),
     )
@@ -257,6 +258,15 @@ def against_accuracy(runs: pd.DataFrame, names: Sequence[str]) -> Figure:
         ax.locator_params("x", nbins=4)
     axes[0].set_ylabel("test accuracy (%)")
     axes[0].legend()
+    return figure
+
+
+def by_dataset(table: pd.DataFrame, y: str, hue: str, **options: Any) -> Figure:
+    """A panel of `lines` against the width, for each data set."""
+    datasets = table.groupby("dataset", sort=False)
+    figure, axes = panels(len(datasets), height=2.6)
+    for ax, (name, rows) in zip(axes, datasets, strict=True):
+        lines(ax, rows, "width", y, hue, title=str(name), **options)
     return figure
 
 

@@ -1,7 +1,8 @@
 """What a notebook works with: its checked parameters, the run store and its result tables."""
 
+import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from stablib.study.sweeps import Sweep, history, planned
 from stablib.study.tables import (
     SETTLED,
     describe_scale,
+    finished,
     known_results,
     read_table,
     rows_with,
@@ -128,6 +130,14 @@ class Lab:
             name: rows_with(table, SETTLED) for name, table in lab.measure_all(sweeps, runs).items()
         }
         return {name: table for name, table in tables.items() if (table["status"] == "done").any()}
+
+    def borrowed(self, notebook: str, *names: str) -> dict[str, pd.DataFrame]:
+        """The finished rows of another notebook's tables, which are made now if it has not run."""
+        has_run = replace(self, notebook=notebook).settings_file.exists()
+        if not (has_run or self.settings.redraw):
+            open_lab(notebook, asdict(self.settings))[0].results()
+        tables = {name: finished(self.out_dir / "tables", name) for name in names}
+        return {name: table for name, table in tables.items() if table is not None}
 
     def measure(
         self, name: str, runs: Sequence[Run], function: Callable[..., Rows], **settings: Any
@@ -238,14 +248,27 @@ class Lab:
         names = sorted({*record.get("tables", []), name})
         write_json(self.settings_file, record | {"tables": names})
 
+    def in_force(self, names: Iterable[str]) -> str:
+        """A sentence with the profile, and the values that these parameters have under it."""
+        values = [f"{name} = {json.dumps(getattr(self.grid, name))}" for name in names]
+        return f"This run has the {self.settings.profile} profile: {'; '.join(values)}."
+
     def scale(self, table: pd.DataFrame) -> str:
         """The data, sizes and seeds behind a table, for the caption of its figure."""
         return f"{describe_scale(table)}; {self.settings.profile} profile"
 
 
-def open_lab(notebook: str, namespace: Mapping[str, Any]) -> tuple[Lab, Any]:
-    """Check a notebook's parameters, found among its variables. Returns the lab and its grid."""
-    reject_unknown(injected_names(namespace), parameter_names(notebook))
+def open_lab(
+    notebook: str, namespace: Mapping[str, Any], quick: Mapping[str, Any] | None = None
+) -> tuple[Lab, Any]:
+    """Check a notebook's parameters, found among its variables. Returns the lab and its grid.
+
+    `quick` holds values for the quick profile alone. A parameter that is set comes before them.
+    """
+    reject_unknown([*injected_names(namespace), *(quick or ())], parameter_names(notebook))
+    if quick and namespace.get("profile") in (None, "quick"):
+        unset = {name: value for name, value in quick.items() if namespace.get(name) is None}
+        namespace = {**namespace, **unset}
     if "float64" not in namespace:  # written before these existed, so its stored runs lack them
         namespace = {
             **dict.fromkeys(("float64", "draw_subsets", "exact_statistics"), False),

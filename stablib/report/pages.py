@@ -14,7 +14,7 @@ from stablib.report import latex
 from stablib.report.explorer import explorers
 from stablib.report.notebooks import Body, markdown_to_html, rendered
 from stablib.report.overview import findings
-from stablib.study.claims import claims_table
+from stablib.study.claims import checks_table, claims_table
 from stablib.study.tables import SETTLED, describe_scale, known_results
 from stablib.study.verdicts import RULE
 
@@ -31,6 +31,10 @@ EVIDENCE = {
     "networks": ("04", "steps-and-convolutions"),
     "networks_radius_grid": ("04", "steps-and-convolutions"),
     "networks_high_effort": ("04", "steps-and-convolutions"),
+    "steps_high_effort": ("04", "steps-and-convolutions"),
+    "co_stability": ("04", "does-co-stability-rise-or-only-its-estimate"),
+    "proof": ("04", "is-the-rise-proven"),
+    "vgg_radii": ("05", "does-the-product-grow-with-the-radius"),
     "batch_norm": ("04", "does-batchnorm-decide-the-trend"),
     "stability_sam": ("04", "does-sam-steady-the-co-stability"),
     "vgg_runs": ("05", "depth-size-and-data"),
@@ -64,19 +68,19 @@ def write_report(folder: Path) -> Path:
     for page, following in zip(pages, [*pages[1:], None], strict=False):
         own = {"title": page.title, "body": page.body, "current": page, "following": following}
         _render(folder / f"{page.name}.html", "page.html", **own, **shared)
-    claims = claims_table(folder / "tables")
-    write_atomically(
-        folder / "claims.csv", claims.to_csv(index=False, float_format="%.6g").encode()
-    )
+    claims, checks = claims_table(folder / "tables"), checks_table(folder / "tables")
+    for name, table in (("claims.csv", claims), ("checks.csv", checks)):
+        write_atomically(folder / name, table.to_csv(index=False, float_format="%.6g").encode())
     write_atomically(folder / "claims.tex", latex.claims_table(claims).encode())
     _render(folder / "references.bib", "references.bib")
     _render(
         folder / "index.html",
         "index.html",
         title="Robustness: two papers put to the test",
-        findings=findings(folder, claims),
+        findings=findings(folder, pd.concat([claims, checks], ignore_index=True)),
         explorers=explorers(folder / "tables"),
         claims=claims.to_dict("records"),
+        checks=checks.to_dict("records"),
         evidence=lambda *claim: _evidence(pages, *claim),
         rule=RULE,
         missing=_missing(folder / "tables"),

@@ -28,7 +28,7 @@ from stablib.study.parts import PARTS, parts_of
 from stablib.study.sweeps import planned
 from stablib.study.tables import read_table
 
-CHAIN = ("01", "02", "03", "04", "05", "06")
+CHAIN = ("01", "02", "03", "04", "05", "06", "09")
 # Folders travel in the environment, so that no published page shows a path of this machine.
 FOLDERS = {"data_dir": "STABLIB_DATA", "out_dir": "STABLIB_OUT", "store_dir": "STABLIB_STORE"}
 

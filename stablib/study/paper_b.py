@@ -58,9 +58,13 @@ def _any_generalises(rows: pd.DataFrame) -> pd.Series:
     return pd.Series((1 - rows["clean_test_error"] >= _LEAST_ACCURACY).any(), rows.index)
 
 
+def constant_error(rows: pd.DataFrame) -> pd.Series:
+    """Of always naming one class, attacked or not. The test sets are balanced, or nearly."""
+    return 1 - 1 / rows["dataset"].map(_CLASSES)
+
+
 def _any_beats_a_constant(rows: pd.DataFrame) -> pd.Series:
-    constant = 1 - 1 / rows["dataset"].map(_CLASSES)
-    return pd.Series((rows["robust_test_error"] < constant).any(), rows.index)
+    return pd.Series((rows["robust_test_error"] < constant_error(rows)).any(), rows.index)
 
 
 # Each quantity has only what it needs. W needs γ > 0, while a norm product or a gap needs only

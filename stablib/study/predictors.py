@@ -1,6 +1,7 @@
 """Which goes with test accuracy: paper A's stability, or paper B's weight norms?"""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -20,16 +21,24 @@ def predictors(stability: pd.DataFrame, norms: pd.DataFrame) -> pd.DataFrame:
     return norms.assign(**dict(zip(PREDICTORS, values, strict=True)))
 
 
-def correlations(runs: pd.DataFrame) -> pd.DataFrame:
-    """Of each predictor with test accuracy, with 95% intervals, for one data set and depth."""
+def correlations(
+    runs: pd.DataFrame, names: Sequence[str] = PREDICTORS, outcome: str = "test_accuracy"
+) -> pd.DataFrame:
+    """Of each predictor with the outcome, with 95% intervals, for one data set and depth."""
     rows = []
     with np.errstate(all="ignore"):
-        for name in PREDICTORS:
-            own = runs.assign(y=runs[name])
+        for name in names:
+            own = runs.assign(y=runs[name], test_accuracy=runs[outcome])
             own = own[np.isfinite(own["y"]).groupby(own["width"]).transform("all")]
             across = correlation(own) if own["width"].nunique() > 2 else UNDEFINED
             rows.append({"predictor": name, "across": across, "within": _within_widths(own)})
     return pd.DataFrame(rows)
+
+
+def weakest_within(runs: pd.DataFrame, name: str) -> Interval:
+    """The correlation within widths, without the one network that does most for it."""
+    found = [correlations(runs.drop(run), [name]).at[0, "within"] for run in runs.index]
+    return min(found, key=lambda interval: abs(interval[0]))
 
 
 def _within_widths(runs: pd.DataFrame) -> Interval:

@@ -100,7 +100,8 @@ def _stability(grid: MLPGrid) -> dict[str, Sweep]:
     own = dict(grid.parts())
     first_depth = [run for run in runs if run.depth == own[run.dataset].depths[0]]
     bracket = Measurement(controls.co_stability_bracket, {"points": grid.points})
-    each_point = {"points": grid.points, "local_points": grid.local_points}
+    counts = {"points": grid.points, "local_points": grid.local_points}
+    each_point = Measurement(distances.l2_distances, counts)
     steps = [run for run in others if run.network == "step"]
     throughout = Measurement(controls.high_effort, {"points": grid.protocol_points})
     return {
@@ -119,7 +120,8 @@ def _stability(grid: MLPGrid) -> dict[str, Sweep]:
         "networks_radius_grid": Sweep(others, full),
         "networks_high_effort": Sweep(others, check),
         "co_stability": Sweep(first_depth, bracket, kind="separate"),
-        "mlp_distances": Sweep(runs, Measurement(distances.l2_distances, each_point), kind="bonus"),
+        "mlp_distances": Sweep(runs, each_point, kind="bonus"),
+        "fixed_distances": Sweep(grid.fixed_runs(), each_point, kind="bonus"),
         "steps_high_effort": Sweep(steps, throughout, kind="separate"),
         "proof": _proof(grid),
     }

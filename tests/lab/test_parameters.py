@@ -46,7 +46,7 @@ def test_command_line_text_is_parsed():
         (["02", "-p", "draws", "1000000000000"], "at most 10,000,000"),
         (["-p", "workers", "100000"], "at most 512"),
         (["--only", "headlines"], "Did you mean 'headline'"),
-        (["09"], "no step '09'"),
+        (["10"], "no step '10'"),
         (["--device", f"cuda:{torch.cuda.device_count()}"], "Use device 'cpu'"),
         (["--redraw"], "no results"),
     ],

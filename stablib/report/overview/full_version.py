@@ -6,7 +6,7 @@ import pandas as pd
 
 from stablib.lab import plots
 from stablib.report.overview.finding import Finding, answer, growth, listed
-from stablib.study.predictors import correlations, predictors
+from stablib.study.predictors import correlations, predictors, weakest_within
 from stablib.study.tables import describe_scale, finished
 
 
@@ -14,7 +14,8 @@ def other_networks(tables: Path, claims: pd.DataFrame) -> Finding | None:
     table, grid = (finished(tables, name) for name in ("networks", "networks_radius_grid"))
     if table is None or grid is None or table["width"].nunique() < 2:
         return None
-    own = claims[(claims["table"] == "networks") & (claims["claim"] == "S(f) rises with width")]
+    own = claims[claims["table"].isin(["networks", "steps_high_effort"])]
+    own = own[(own["role"] != "check") & (own["claim"] == "S(f) rises with width")]
     found, capped = table.query("bound == 'attack'"), grid.query("split == 'test'")
     effort = finished(tables, "networks_high_effort")
     sentences = ["We know these experiments at second hand, so the networks' details are ours."]
@@ -78,7 +79,9 @@ def norms_as_predictors(tables: Path, claims: pd.DataFrame) -> Finding | None:
         )
         sentences.append(
             f"On {dataset} at depth {depth}, its correlation across widths is {across}. Between "
-            f"the seeds of one width it is {within}."
+            f"the seeds of one width it is {within}. Without the one network that does most for "
+            f"that, W has {plots.bracketed(*weakest_within(rows, 'W'), '.2f')}. The spectral "
+            f"product has {found.at['spectral product', 'across']} across widths."
         )
     shown = runs[runs["dataset"] == runs["dataset"].iloc[0]]
     return Finding(

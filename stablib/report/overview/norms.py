@@ -32,13 +32,13 @@ def larger_weights(tables: Path, claims: pd.DataFrame) -> Finding | None:
         "standard training, seed by seed."
         + f" The authors' plot has about {theirs:.0f}."
         * bool(theirs > 0),
-        *untested(own.head(1)),
+        *untested(own[own["role"] == "primary"]),
     ]
     others = [
         f"{verdict} for {listed(f'{r.architecture} on {r.dataset}' for r in rows.itertuples())}"
-        for verdict, rows in own.iloc[1:].groupby("verdict")
+        for verdict, rows in own[own["role"] != "primary"].groupby("verdict")
     ]
-    sentences += [f"Among the other pairs it is {'; '.join(others)}."] if others else []
+    sentences += [f"As an exploratory claim it is {'; '.join(others)}."] if others else []
     pairs["network"] = [f"{r.dataset}, VGG-{r.depth}, n = {r.n:,}" for r in pairs.itertuples()]
     pairs["fit"] = np.where(pairs["log10_gamma"].isna(), "ours, γ ≤ 0", "ours")
     figure, (ax,) = plots.panels(1, height=1.1 + 0.24 * pairs["network"].nunique())
@@ -112,7 +112,7 @@ def the_sign(tables: Path, claims: pd.DataFrame) -> Finding | None:
 
 def across_depths(tables: Path, claims: pd.DataFrame) -> Finding | None:
     own = claims[claims["claim"] == "Across depths, W goes with the robust gap"].head(1)
-    if own.empty or (table := finished(tables, "vgg_runs")) is None:
+    if own.empty or own["reason"].iloc[0] or (table := finished(tables, "vgg_runs")) is None:
         return None
     claim = own.iloc[0]
     table = paper_b.with_weight_factors(table[table["dataset"] == claim["dataset"]])
@@ -126,7 +126,7 @@ def across_depths(tables: Path, claims: pd.DataFrame) -> Finding | None:
         order = sorted(rows["model"].unique())
         sns.scatterplot(rows, x=x, y="gap", hue="model", hue_order=order, palette="crest", ax=ax)
         ax.set(xlabel=f"log₁₀ {label}", ylabel="robust gap (points)")
-    sentences = ["The paper's abstract ties the gap to W, the norm product over the margin γ."]
+    sentences = ["The paper claims no trend across depths, so this is only a check."]
     if np.isfinite(claim["ours"]):
         slope = bracketed(*claim[["ours", "low", "high"]])
         sentences.append(
@@ -142,9 +142,7 @@ def across_depths(tables: Path, claims: pd.DataFrame) -> Finding | None:
     return Finding(
         paper="B",
         topic="Norms and the gap",
-        headline=answer(
-            own, "larger weights go with a wider gap", "larger weights go with a narrower gap"
-        ),
+        headline="The norms and the gap, across depths",
         sentences=sentences + untested(own),
         figure=figure,
         title="The robust gap against the norms, across depths",

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from stablib.lab import plots
@@ -39,11 +40,12 @@ def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
         )
     figure, axes = plots.panels(rows["dataset"].nunique(), height=2.6)
     proven = []
+    by_proof = set(claims.query("table == 'proof' and verdict == 'agrees'")["dataset"])
     for ax, (dataset, part) in zip(axes, rows.groupby("dataset", sort=False), strict=True):
         named = part.replace({"bound": {"attack": "attacked", "local": "certified"}})
         plots.lines(ax, named, "width", "mean", "bound", title=str(dataset), log="x")
         ax.set(ylabel="distance to the boundary", ylim=(0, None))
-        proven += [str(dataset)] if is_proven(part) else []
+        proven += [str(dataset)] if is_proven(part) or dataset in by_proof else []
     sentences.append(
         f"On {listed(proven)} a rise is proven, for the certified points: the widest networks' "
         "lower bounds clear the narrowest ones' upper bounds."
@@ -77,45 +79,31 @@ def against_width(tables: Path, claims: pd.DataFrame) -> Finding | None:
 
 
 def co_stability(tables: Path, claims: pd.DataFrame) -> Finding | None:
-    if (table := finished(tables, "batch_norm")) is None or table["width"].nunique() < 2:
+    if (table := finished(tables, "co_stability")) is None or table["width"].nunique() < 2:
         return None
-    own = claims[claims["claim"] == "Normalised co-stability rises with width"]
-    own = own[own["table"] == "stability"]
+    own = claims[claims["table"] == "co_stability"]
+    both, by_jacobian = own[own["role"] != "check"], own[own["role"] == "check"]
     sentences = [
-        "The paper's second measure is a certificate: the lead of the top score, over a "
-        "Lipschitz bound."
+        "The paper's second measure is the lead of the top score over a Lipschitz constant. That "
+        "constant lies between the largest Jacobian norm that we find and ECLipsE's bound.",
+        *growth(both.assign(low=np.nan), "With ECLipsE, a doubling of the width", "the measure"),
+        *growth(by_jacobian.assign(low=np.nan), "With the Jacobian, a doubling", "it"),
+        "Only where the two agree is the trend the network's, and not the estimator's.",
     ]
-    for network, rows in own.groupby("architecture", sort=False):
-        sentences += growth(rows, f"At {str(network).removeprefix('MLP of ')}, a doubling", "it")
-    curve = ["dataset", "depth", "reading", "seed"]
-    table = table.sort_values("width", kind="stable")
-    table["growth"] = table["mean"] / table.groupby(curve)["mean"].transform("first")
-    ends = table.groupby(curve)["growth"].last().groupby(curve[:3]).mean().groupby("reading")
-    spans = {name: f"{values.min():.2f} to {values.max():.2f}" for name, values in ends}
-    sentences.append(
-        "The paper does not say whether its bound includes BatchNorm. From the narrowest network "
-        f"to the widest the measure changes by factors of {spans['folded']} with it, and of "
-        f"{spans['left out']} without it. Only the first is a certificate."
-    )
-    figure, axes = plots.panels(table["dataset"].nunique(), height=2.6, sharey=True)
-    for ax, (dataset, rows) in zip(axes, table.groupby("dataset", sort=False), strict=True):
-        plots.lines(ax, rows, "width", "growth", "reading", style="depth", log="x")
-        ax.axhline(1, color="black", linestyle=":")
-        ax.set(title=dataset, ylabel="relative co-stability")
     return Finding(
         paper="A",
         topic="Co-stability",
         headline=answer(
-            own,
+            both,
             "normalised co-stability rises with width",
             "normalised co-stability falls with width",
         ),
-        sentences=sentences,
-        figure=figure,
-        title="Co-stability, with BatchNorm folded into the bound or left out",
-        table="batch_norm",
+        sentences=list(dict.fromkeys(sentences)),
+        figure=plots.by_dataset(table, "mean", "end", ylabel="co-stability", log="xy"),
+        title="Co-stability lies between the two curves",
+        table="co_stability",
         scale=describe_scale(table),
-        reading="Each curve is divided by its first value. Mean ± deviation over seeds.",
+        reading=f"{table['points'].max()} test points. Mean ± deviation over seeds.",
     )
 
 

@@ -13,11 +13,11 @@ report: $(READY)  ## Run the notebooks. Options: make report ARGS="--profile cpu
 test: test-library test-notebooks
 
 test-library: $(READY)
-	$(BIN)/pytest -q --ignore tests/report
+	$(BIN)/pytest -q --ignore tests/replication/report
 
 test-notebooks: $(READY)  ## From an empty store, against their committed outputs
 	$(BIN)/pytest -q --nbval notebooks/0[1-689]*.ipynb
-	$(BIN)/pytest -q tests/report
+	$(BIN)/pytest -q tests/replication/report
 
 lint: $(READY)
 	$(BIN)/ruff check .

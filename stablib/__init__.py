@@ -1,11 +1,10 @@
 """Class stability and adversarial Rademacher complexity, measured and certified."""
 
 import os
-import sys
 from importlib import import_module
 from typing import Any
 
-from stablib import moved
+from stablib import moved  # first, so that it sees every other module being imported
 from stablib.attacks.distance import BoundaryDistance, boundary_distance
 from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
 from stablib.bounds.arc import arc_bound
@@ -38,11 +37,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "compare":  # it needs the store and the readers of files, which are slow to import
-        return import_module("stablib.comparison.sweep").compare
+        return import_module("stablib.tools.comparison.sweep").compare
     if name == "Variant":
         return import_module("stablib.training.variant").Variant
     return moved.released_module(name)
 
 
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # or Foolbox fails to import without git
-sys.meta_path.append(moved.ReleasedPaths())

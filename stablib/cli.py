@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: dict[str, Any]) -> str:
-    from stablib.report import listings, runner
+    from stablib.replication.report import listings, runner
 
     steps, dry = options.pop("steps"), options.pop("dry_run")
     values = dict(options.pop("parameters")) | options
@@ -33,20 +33,20 @@ def _run(options: dict[str, Any]) -> str:
 
 
 def _report(options: dict[str, Any]) -> str:
-    from stablib.report.pages import write_report
+    from stablib.replication.report.pages import write_report
 
     folder = chosen_folder(options.get("folder"), "STABLIB_OUT", "reports/quick")
     return f"The report is {write_report(folder)}"
 
 
 def _runs(options: dict[str, Any]) -> str:
-    from stablib.report.listings import stored_runs
+    from stablib.replication.report.listings import stored_runs
 
     return stored_runs(open_store(options.get("store_dir"), create=False))
 
 
 def _audit(options: dict[str, Any]) -> str:
-    from stablib.audit.command import run_audit
+    from stablib.tools.audit.command import run_audit
 
     return f"The report is {run_audit(Path(options.pop('out_dir')), options)}"
 

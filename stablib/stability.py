@@ -11,14 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from stablib.attacks.distance import BoundaryDistance, examined, witnesses
-from stablib.attacks.distance import boundary_distance as boundary_distance  # released here too
 from stablib.bounds.result import standard_error
 from stablib.certificates.proof import Proof
-from stablib.certificates.radius import METHODS as METHODS  # released here too
 from stablib.certificates.radius import Certified, certify, check_method
-from stablib.certificates.radius import certificates as certificates  # released here too
 from stablib.network.classifier import Classifier, margins
-from stablib.network.classifier import prepare as prepare  # released here too
 from stablib.network.inputs import Box, checked_labels, gathered
 from stablib.network.isolation import isolated
 from stablib.network.oracle import Oracle

@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from stablib.progress import without_progress
-from stablib.study.distances import unpacked
+from stablib.replication.study.distances import unpacked
 
 TOLERANCE = 0.01
 UNREPEATABLE = ["seconds", "hardware", "result", "image", "point"]  # the last two hold pixels

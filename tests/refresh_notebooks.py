@@ -7,8 +7,9 @@ from pathlib import Path
 
 from output_check import pinned
 
+from stablib.display.execution import execute, notebook_path
 from stablib.files import read_json
-from stablib.report.runner import CHAIN, execute, notebook_path
+from stablib.replication.report.runner import CHAIN
 
 with tempfile.TemporaryDirectory() as scratch:
     folders = {"STABLIB_STORE": f"{scratch}/store", "STABLIB_OUT": scratch, "STABLIB_DEVICE": "cpu"}

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import nbformat
 import pytest
-
 from stablib.report.runner import notebook_path
 from stablib.study.claims import claims_table
 

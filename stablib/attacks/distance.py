@@ -8,18 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stablib.attacks.descent import EFFORTS, GENERAL_DEFAULT, Search
+from stablib.attacks.descent import Search
+from stablib.attacks.efforts import EFFORTS, GENERAL_DEFAULT
 from stablib.attacks.projection import check_norm, distances, nearest_of
 from stablib.attacks.queries import LEAST_QUERIES, QUERIES, Labels, nearest_by_labels, starting_pool
+from stablib.moved import formerly
 from stablib.network.classifier import Classifier, prepare
 from stablib.network.gradients import Gradients, gradient_doubts, gradients_for
 from stablib.network.inputs import Box, batches, checked_inputs, flat_box
 from stablib.network.isolation import isolated
-from stablib.network.oracle import Oracle, consult
+from stablib.network.oracle import Oracle, prepare_function
 from stablib.resuming import in_parts
 
 DOUBTFUL = 0.03  # a thorough search that comes this much nearer casts doubt on the rest
 FEW_FEATURES = 512  # up to here, labels often lead nearer to a step than its surrogate does
+# A check takes some twenty times a row's search, so these keep it near a tenth of a large call.
+_LEAST_CHECKED, _MOST_CHECKED, _ROWS_FOR_A_CHECK = 2, 8, 250
 Searcher = Callable[[Tensor, str], Tensor]  # from row numbers and an effort, to flat points
 
 
@@ -45,8 +49,10 @@ class BoundaryDistance:
     @property
     def remarks(self) -> str:
         """The check and the doubts, as the end of a sentence."""
-        check = f"; high effort came {self.nearer:.1%} nearer on {self.checked} of them"
-        return check * bool(self.checked) + "".join(f"; doubt: {each}" for each in self.doubts)
+        doubts = "".join(f"; doubt: {each}" for each in self.doubts)
+        if not self.checked:
+            return doubts
+        return f"; high effort came {self.nearer:.1%} nearer on {self.checked} of them{doubts}"
 
     def __repr__(self) -> str:
         found, mean = int(self.found.sum()), float(self.distance[self.found].mean())
@@ -83,7 +89,9 @@ def boundary_distance(
         Distances, points (in the model's float type) and a mask of successes, on x's device.
     """
     subject, rows = examined(model, x, box, threshold)
-    found = witnesses(subject, rows, box, norm, effort, seed, max_queries, starts)
+    found = witnesses(
+        subject, rows, box, norm, effort, seed=seed, max_queries=max_queries, starts=starts
+    )
     device = x.device if isinstance(x, Tensor) else "cpu"
     tensors = {name: getattr(found, name).to(device) for name in ("distance", "points", "found")}
     return BoundaryDistance(**vars(found) | tensors)
@@ -94,15 +102,17 @@ def examined(
 ) -> tuple[Classifier | Oracle, Tensor]:
     if isinstance(model, nn.Module):
         return prepare(model, x, box, threshold)
-    return consult(model, x, box, threshold)
+    return prepare_function(model, x, box, threshold)
 
 
+@formerly(positional=True)
 def witnesses(
     model: Classifier | Oracle,
     x: Tensor,
     box: Box,
     norm: str,
     effort: str,
+    *,
     seed: int = 0,
     max_queries: int | None = None,
     starts: Any = None,
@@ -131,7 +141,7 @@ def witnesses(
     rows = torch.arange(len(x), device=x.device)
     points, checked, nearer = search(rows, effort), rows[:0], math.nan
     if effort != "high" and max_queries is None:
-        count = min(len(x), 8, 2 + len(x) // 250)
+        count = min(len(x), _MOST_CHECKED, _LEAST_CHECKED + len(x) // _ROWS_FOR_A_CHECK)
         checked = rows[(2 * rows[:count] + 1) * len(x) // (2 * count)]
         before, own = points[checked], task.x[checked]
         points[checked] = nearest_of(torch.stack([before, search(checked, "high")], 1), own, norm)
@@ -187,10 +197,12 @@ class _Task:
 
         def search(rows: Tensor, effort: str) -> Tensor:
             x, own, queries = self.x[rows], labels[rows], left or QUERIES[effort]
-            setting = self.box, self.norm, queries, self.generator
+            setting: dict[str, Any] = {"box": self.box, "norm": self.norm, "queries": queries}
 
             def nearest(i: slice) -> Tensor:
-                return nearest_by_labels(labelled, x[i], own[i], pool, *setting)
+                return nearest_by_labels(
+                    labelled, x[i], own[i], pool, generator=self.generator, **setting
+                )
 
             return in_parts("searching by labels", batches(x, 2**15), nearest, x, self.generator)
 

@@ -5,16 +5,19 @@ import math
 import torch
 from torch import Tensor
 
+from stablib.moved import formerly
 from stablib.network.inputs import Box
 
 NORMS = {"l2": (2, 2), "linf": (math.inf, 1)}  # the exponent, and its dual
 
 
+@formerly(positional=True)
 def pull_needed(
     x: Tensor,
     anchor: Tensor,
     gap: Tensor,
     normal: Tensor,
+    *,
     box: Box,
     guess: Tensor,
     direction: Tensor | None = None,

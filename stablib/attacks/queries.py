@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from stablib.attacks.projection import distances, nearest_of
+from stablib.moved import formerly
 from stablib.network.inputs import Box, batches, clipped
 from stablib.network.outputs import far_and_near
 
@@ -25,6 +26,8 @@ Labels = Callable[[Tensor], Tensor]  # from flat rows to class numbers
 QUERIES = {"low": 2_000, "default": 20_000, "high": 80_000}  # for each row
 LEAST_QUERIES, MOST_STARTS, MOST_PROBES = 100, 32, 256
 PROBE = 0.2  # a probe's distance from the point, as a share of the point's from x
+_FOR_SQUARING = 60  # queries kept back in each round, for `_square`
+_MOST_IDLE = 6  # moves in a row without a gain, which gives each kind three tries
 
 
 class _Spent(Exception):
@@ -43,11 +46,13 @@ def starting_pool(
     return points, labels
 
 
+@formerly(positional=True)
 def nearest_by_labels(
     labelled: Labels,
     x: Tensor,
     labels: Tensor,
     pool: tuple[Tensor, Tensor],
+    *,
     box: Box,
     norm: str,
     queries: int,
@@ -104,7 +109,9 @@ class _Search:
     def _improved(self, moves: Tensor, until: int) -> Tensor:
         rates = {self._pruned: math.inf, self._turned: math.inf}  # of gain, for each query
         idle = 0
-        while self.left > until + 60 * (self.norm == "linf") and idle < 6:
+        if self.norm == "linf":
+            until += _FOR_SQUARING
+        while self.left > until and idle < _MOST_IDLE:
             move, before, left = max(rates, key=lambda m: rates[m]), moves.norm(dim=2), self.left
             moves = move(moves)
             gain = float((1 - moves.norm(dim=2) / before).nan_to_num(0).mean())

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stablib.attacks.distance import witnesses
 from stablib.attacks.projection import check_norm
+from stablib.moved import formerly
 from stablib.network.classifier import Scores, prepare, rival_scores
 from stablib.network.gradients import gradient_doubts, gradients_for, input_gradient, score_gap
 from stablib.network.graph import Chain
@@ -21,6 +22,8 @@ from stablib.network.surrogates import through_steps
 from stablib.resuming import in_parts
 
 SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
+_CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
+_SHARP = 0.3  # the last share of a descent, which follows the true slopes
 Loss = Callable[[Scores, Tensor, Tensor], Tensor]
 
 
@@ -98,26 +101,30 @@ def pgd(
     if not isinstance(scores, Chain) and gradients_for(classifier, inputs).steps:
         scores = functools.partial(through_steps, scores)
     generator = torch.Generator(inputs.device).manual_seed(seed) if random_start else None
-    setting = threat, step_size, steps, generator, compiled
+    attack = functools.partial(
+        ascend, step_size=step_size, steps=steps, generator=generator, compiled=compiled
+    )
     with compiling("default" if compiled else "force_eager"):
         points = in_parts(
             "PGD",
             batches(inputs),
-            lambda i: ascend(scores, inputs[i], labels[i], *setting),
+            lambda i: attack(scores, inputs[i], labels[i], threat),
             inputs,
             generator,
         )
     return points.to(x) if isinstance(x, Tensor) else points
 
 
+@formerly(positional=True)
 def ascend(
     scores: Scores,
     x: Tensor,
     y: Tensor,
     threat: Threat,
+    *,
     step_size: float,
     steps: int,
-    generator: torch.Generator | None,
+    generator: torch.Generator | None = None,
     compiled: bool = False,
 ) -> Tensor:
     """The loop of `pgd`, without checks. It never waits for the device."""
@@ -173,8 +180,8 @@ def robust_error(
     """
     if min(steps, targets, restarts) < 1:
         raise ValueError("steps, targets and restarts must each be at least 1")
-    attack = steps, targets, restarts, seed
-    share, doubts = _robust_error(model, x, y, Threat(epsilon, norm, box), threshold, *attack)
+    effort = {"steps": steps, "targets": targets, "restarts": restarts, "seed": seed}
+    share, doubts = _robust_error(model, x, y, Threat(epsilon, norm, box), threshold, **effort)
     for doubt in doubts:
         warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=2)
     return share
@@ -187,6 +194,7 @@ def _robust_error(
     y: Any,
     threat: Threat,
     threshold: float | None,
+    *,
     steps: int,
     targets: int,
     restarts: int,
@@ -211,16 +219,20 @@ def _robust_error(
                 start = threat.random_points(flat[i], generator) if restart else flat[i]
                 gap = functools.partial(gradients.gap, labels=y[i], targets=target[i])
                 softness = SOFTNESSES[restart % len(SOFTNESSES)]
-                points, lowest = _descend(gap, flat[i], start, threat, steps, softness)
+                points, lowest = _descend(
+                    gap, flat[i], start, threat, steps=steps, softness=softness
+                )
                 broken[i] = classifier.labels(points.view(-1, *x.shape[1:])) != y[i]
                 # A new start is worth its cost where this one came close, or never got going.
-                close = lowest < 0.3 / (restart + 1) * clean_gap[i]
-                i = i[~broken[i] & (close | ((lowest > 0.99 * clean_gap[i]) & (restart == 0)))]
+                is_worth_it = lowest < _CLOSE / (restart + 1) * clean_gap[i]
+                if restart == 0:
+                    is_worth_it |= lowest > _STUCK * clean_gap[i]
+                i = i[~broken[i] & is_worth_it]
         return broken[part].clone()
 
     broken = in_parts("attacking", batches(x), attacked, x, generator)
     if gradients.masked and not broken.all():
-        found = witnesses(classifier, x[~broken], box, threat.norm, "low", seed, starts=x)
+        found = witnesses(classifier, x[~broken], box, threat.norm, "low", seed=seed, starts=x)
         broken[~broken.clone()] = found.distance <= threat.epsilon
     doubts = gradient_doubts(gradients, x[~broken]) if threat.epsilon and not broken.all() else []
     return int(broken.sum()) / len(x), doubts
@@ -231,6 +243,7 @@ def _descend(
     x: Tensor,
     start: Tensor,
     threat: Threat,
+    *,
     steps: int,
     softness: float,
 ) -> tuple[Tensor, Tensor]:
@@ -240,7 +253,7 @@ def _descend(
     lowest = x.new_full((len(x),), math.inf)
     for step in range(steps + 1):
         left = 1 - step / steps
-        blurred = softness and left > 0.3
+        blurred = softness and left > _SHARP
         value, gradient = gap(
             points, softness=lowest.new_full((len(x),), softness * left**2) if blurred else None
         )

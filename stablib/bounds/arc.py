@@ -18,6 +18,7 @@ from stablib.bounds.result import (
     probability,
     unmet,
 )
+from stablib.moved import formerly
 
 TRIVIAL_ARC = 0.5  # no class of losses in [0, 1] has a larger complexity
 
@@ -109,9 +110,10 @@ def dudley_integral(depth: int) -> float:
     return (root + 1.5 * depth * math.sqrt(math.pi) * math.erfc(root)) / 2
 
 
+@formerly(positional=True)
 def chaining_bound(
     name: str, log_reach: float, parameters: int, depth: int, n: int,
-    loss_lipschitz: float = 1.0, exact_integral: bool = False,
+    *, loss_lipschitz: float = 1.0, exact_integral: bool = False,
 ) -> Bound:  # fmt: skip
     """24 L R √(P ln(3l) / n): the form that Theorems 5, 6 and 9 and their extension share.
 
@@ -135,7 +137,9 @@ def theorem_5(
     name = "Theorem 5" if networks.norm == "frobenius" else "Theorem 6"
     size = sum(networks.sizes), networks.depth, n
     reach = networks.log_reach(input_norm, epsilon, p)
-    return chaining_bound(name, reach, *size, loss_lipschitz, exact_integral)
+    return chaining_bound(
+        name, reach, *size, loss_lipschitz=loss_lipschitz, exact_integral=exact_integral
+    )
 
 
 def theorem_6(networks: NetworkClass, **setting: float) -> Bound:
@@ -169,9 +173,10 @@ def arc_bound(
     ).value  # fmt: skip
 
 
+@formerly(positional=True)
 def one_scale_bound(
     log_reach: float, parameters: int, depth: int, n: int,
-    loss_lipschitz: float, alpha: float | None = None,
+    *, loss_lipschitz: float, alpha: float | None = None,
 ) -> Bound:  # fmt: skip
     """For a loss in [0, 1]: one cover at radius alpha (1/√n by default), then Massart's lemma.
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stablib.bounds.arc import NetworkClass
 from stablib.bounds.result import Bound, log, log_product, not_negative, positive, unmet
@@ -16,13 +17,14 @@ def golowich(networks: NetworkClass, *, n: int, input_norm: float) -> Bound:
         factor = math.sqrt(2 * networks.depth * math.log(2)) + 1
     else:
         factor = 2 * math.sqrt(networks.depth + 1 + math.log(networks.widths[0]))
-    return _peeled(f"Golowich ({networks.norm})", math.log(factor), networks, n, input_norm, {})
+    return _peeled(f"Golowich ({networks.norm})", math.log(factor), networks, n, input_norm)
 
 
 def neyshabur(networks: NetworkClass, *, n: int, input_norm: float) -> Bound:
     """Neyshabur, Tomioka and Srebro, for ReLU networks: a factor of two for every layer."""
     needs = {"Frobenius norms": networks.norm == "frobenius"}
-    return _peeled("Neyshabur", networks.depth * math.log(2), networks, n, input_norm, needs)
+    bound = _peeled("Neyshabur", networks.depth * math.log(2), networks, n, input_norm)
+    return replace(bound, unmet=unmet(needs) + bound.unmet)
 
 
 def bartlett(
@@ -46,10 +48,9 @@ def awasthi(
 
 
 def _peeled(
-    name: str, log_factor: float, networks: NetworkClass, n: int, input_norm: float,
-    needs: dict[str, bool],
-) -> Bound:  # fmt: skip
-    failing = unmet(needs | {"a scalar output": networks.widths[-1] == 1})
+    name: str, log_factor: float, networks: NetworkClass, n: int, input_norm: float
+) -> Bound:
+    failing = unmet({"a scalar output": networks.widths[-1] == 1})
     total = log_factor + networks.log_product + _log_scale(n, input_norm)
     largest_output = input_norm * math.exp(min(networks.log_product, 690))
     return Bound(name, total, largest_output or math.inf, unmet=failing)

@@ -41,11 +41,12 @@ class Bound:
 
     @property
     def caveats(self) -> list[str]:
-        return [
-            *(f"does not apply: needs {condition}" for condition in self.unmet),
-            *["shape only: the constant is unknown"] * self.shape_only,
-            *[f"vacuous: the trivial bound is {self.trivial:.3g}"] * self.vacuous,
-        ]
+        found = [f"does not apply: needs {condition}" for condition in self.unmet]
+        if self.shape_only:
+            found.append("shape only: the constant is unknown")
+        if self.vacuous:
+            found.append(f"vacuous: the trivial bound is {self.trivial:.3g}")
+        return found
 
     def __float__(self) -> float:
         return self.value

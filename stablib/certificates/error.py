@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from stablib.attacks.within_radius import Threat, ascend
-from stablib.certificates import branching
-from stablib.certificates.ball import POINT_BUDGET, ball_radius, ball_work
-from stablib.certificates.cube import Cube, cube_work, row_costs
-from stablib.certificates.forecast import PER_SECOND
+from stablib.certificates.local import ball_radius, crown, proven_by_cases
 from stablib.certificates.proof import Proof
 from stablib.certificates.radius import ROUNDING
+from stablib.certificates.tuning import branching
+from stablib.certificates.tuning.ball import ball_work
+from stablib.certificates.tuning.work import PER_SECOND, POINT_BUDGET, cube_work, row_costs
 from stablib.network.classifier import Classifier, prepare
 from stablib.network.inputs import Box, batches, checked_box, checked_labels, gathered
 from stablib.network.isolation import isolated
@@ -21,6 +21,8 @@ from stablib.resuming import in_parts
 
 # The work, and the number of cases, for each row that CROWN leaves undecided.
 EFFORTS = {"low": (0, 0), "default": (0.7 * PER_SECOND, 256), "high": (20 * PER_SECOND, 4096)}
+_PASSES_A_STEP = 3  # of tuning: back to the input, and then the gradient of that
+_ATTACK_STEPS = 15  # enough to break most rows that can be broken
 
 
 @isolated
@@ -49,29 +51,38 @@ def certified_error(
     if effort not in EFFORTS:
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
     classifier, x, proof, threat = _prepared(model, x, y, Threat(epsilon, norm, box), threshold)
-    leads = proof.gaps * (1 - ROUNDING) - proof.stray
     correct = classifier.labels(x) == proof.labels
     safe = correct & (_global_margins(proof, threat) > 0) if epsilon else correct
     rows = _survivors(classifier, x, proof.labels, threat, (correct & ~safe).nonzero()[:, 0])
-    sample = proof.points(slice(1))
-    if by_crown := (norm == "linf" and cube_work(sample) <= POINT_BUDGET):
-        budget, most = EFFORTS[effort]
-        cases = min(most, int(budget / (3 * branching.STEPS * row_costs(sample)[-1])))
+    by_crown = norm == "linf" and cube_work(proof.points(slice(1))) <= POINT_BUDGET
+    if by_crown:
         for i in counted("certifying", proof.parts(rows)):
-            cube = Cube.of(points := proof.points(i), torch.full_like(leads[i, 0], epsilon))
-            own = points.gaps * (1 - ROUNDING) - proof.stray
-            safe[i] = branching.proven(cube, own, cases) if cases else (cube.rises() < own).all(1)
-        rows = rows[~safe[rows]] if effort != "low" else rows[:0]
+            safe[i] = _safe_in_cubes(proof, i, epsilon, effort)
+        rows = rows[:0] if effort == "low" else rows[~safe[rows]]
     if len(rows) and ball_work(proof.points(rows[:1]))[0] <= POINT_BUDGET:
         if norm == "linf" and not by_crown:
             say("CROWN would take too long, so the l2 ball around each cube is tried instead")
-        kept = (leads[rows] / proof.gaps[rows]).nan_to_num(1).amin(1).clamp(min=0)
-        needed = epsilon * proof.ball_around(norm) / kept
-        setting = proof.x[rows], proof.labels[rows], proof.box, 1e-9 * needed
-        safe[rows] = ball_radius(proof.lowered, *setting, enough=needed) >= needed
+        safe[rows] = _safe_in_balls(proof, rows, epsilon * proof.ball_around(norm))
     elif len(rows) and not by_crown:
         say("only the far looser global bound was used, as the model is too large for a local one")
     return int((~safe).sum()) / len(x)
+
+
+def _safe_in_cubes(proof: Proof, rows: Tensor, epsilon: float, effort: str) -> Tensor:
+    points, (budget, most_cases) = proof.points(rows), EFFORTS[effort]
+    each_case = _PASSES_A_STEP * branching.STEPS * row_costs(points)[-1]
+    bounds = crown(points, proof.x.new_full((len(rows),), epsilon))
+    leads = points.gaps * (1 - ROUNDING) - proof.stray
+    return proven_by_cases(bounds, leads, min(most_cases, int(budget / each_case)))
+
+
+def _safe_in_balls(proof: Proof, rows: Tensor, radius: float) -> Tensor:
+    """Rounding takes a share of each gap, so the proof must reach that much farther."""
+    gaps = proof.gaps[rows]
+    kept = ((gaps * (1 - ROUNDING) - proof.stray) / gaps).nan_to_num(1).amin(1).clamp(min=0)
+    needed = radius / kept
+    setting = proof.lowered, proof.x[rows], proof.labels[rows], proof.box
+    return ball_radius(*setting, ROUNDING * needed, enough=needed) >= needed
 
 
 @isolated
@@ -92,8 +103,8 @@ def certified_margins(
 
     def by_crown(i: Tensor) -> Tensor:
         points = proof.points(i)
-        cube = Cube.of(points, proof.x.new_full((len(i),), epsilon), POINT_BUDGET)
-        return _less(points.gaps, cube.rises(), proof)
+        bounds = crown(points, proof.x.new_full((len(i),), epsilon), POINT_BUDGET)
+        return _less(points.gaps, bounds.rises(), proof)
 
     parts = proof.parts(torch.arange(len(x), device=x.device))
     return _global_margins(proof, threat).fmax(in_parts("CROWN", parts, by_crown, x))
@@ -132,8 +143,10 @@ def _survivors(
     classifier: Classifier, x: Tensor, y: Tensor, threat: Threat, rows: Tensor
 ) -> Tensor:
     """A short attack costs far less than a proof that must fail."""
-    scores, kept = classifier.fast_scores(x), [rows[:0]]
-    for i in (rows[part] for part in (batches(x[rows]) if len(rows) else ())):
-        points = ascend(scores, x[i], y[i], threat, threat.epsilon / 4, 15, None)
+    if len(rows) == 0:
+        return rows
+    scores, kept, size = classifier.fast_scores(x), [], threat.epsilon / 4
+    for i in (rows[part] for part in batches(x[rows])):
+        points = ascend(scores, x[i], y[i], threat, step_size=size, steps=_ATTACK_STEPS)
         kept.append(i[classifier.labels(points) == y[i]])
     return torch.cat(kept)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from stablib.certificates.eclipse import output_grams, within_range
-from stablib.certificates.operators import stretched
+from stablib.certificates.core.eclipse import output_gram, within_range
+from stablib.certificates.core.operators import stretched
+from stablib.certificates.tuning.eclipse import tuned_multipliers
 from stablib.network.classifier import prepare
 from stablib.network.graph import Graph, Node
 from stablib.network.isolation import isolated
@@ -43,11 +44,11 @@ def lipschitz_bound(
 def chain_bound(chain: Graph, method: str) -> float:
     bound = min(float(torch.linalg.eigvalsh(gram)[-1].sqrt()) for gram in grams(chain, method))
     # Softmax and the sigmoid only shrink differences; log-softmax can stretch them.
-    return bound * (math.sqrt(len(chain.last.bias)) if chain.head == "log_softmax" else 1)
+    return bound * math.sqrt(len(chain.last.bias)) if chain.head == "log_softmax" else bound
 
 
 def pair_constants(chain: Graph, method: str) -> Tensor:
-    """L[j, k] bounds the Lipschitz constant of score j less score k."""
+    """Return L, where L[j, k] bounds the Lipschitz constant of score j less score k."""
     # Differences from the first row give the same pairs, without cancellation when rows are alike.
     centred = Dense(chain.last.weight - chain.last.weight.mean(0), chain.last.bias)
     found = torch.stack(grams(chain.ending_in(centred), method))
@@ -57,7 +58,7 @@ def pair_constants(chain: Graph, method: str) -> Tensor:
 
 
 def grams(chain: Graph, method: str) -> list[Tensor]:
-    """Matrices G, each such that c·scores has Lipschitz constant at most √(cᵀGc) for every c."""
+    """Return matrices G, each such that any c·scores has Lipschitz constant at most √(cᵀGc)."""
     for layer in chain.layers:
         if isinstance(layer, Affine) and layer.weight.any():
             within_range(layer.weight.square())
@@ -85,8 +86,19 @@ def grams(chain: Graph, method: str) -> list[Tensor]:
     return [within_range(gram) for gram in found]
 
 
+def output_grams(
+    weights: Sequence[Tensor], tuned: bool, dtype: torch.dtype = torch.float32
+) -> list[Tensor]:
+    """Return ECLipsE-Fast's matrix for dense layers and, if asked, one tuned in `dtype` too."""
+    first, later = weights[0] @ weights[0].T, weights[1:]
+    found = [output_gram(first, later)]
+    if tuned and later and found[0].any():
+        found.append(output_gram(first, later, tuned_multipliers(first, later, dtype)))
+    return found
+
+
 def _value_bounds(nodes: Sequence[Node]) -> list[float]:
-    """A Lipschitz constant for the input and for each layer's output. Only a constant gets 0."""
+    """Return a Lipschitz constant of the input and of each output. Only a constant gets 0."""
     bounds = [1.0]
     for layer, sources in nodes:
         bounds.append(stretched(layer, [bounds[s] for s in sources]))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stablib.bounds import arc, comparators
 from stablib.bounds.result import Bound, log, log_product, log_sum, not_negative, unmet
-from stablib.certificates.operators import operator_norm, spectral_norm
+from stablib.certificates.core.operators import operator_norm, spectral_norm
 from stablib.network.classifier import prepare
 from stablib.network.graph import Chain
 from stablib.network.isolation import isolated
@@ -84,7 +84,7 @@ class ModelNorms:
             arc.for_ramp_loss(arc.chaining_bound("Sound, l∞", in_linf, *size), gamma),
         ]
         if gamma > 0:
-            sound.append(arc.one_scale_bound(in_l2, *size, math.sqrt(2) / gamma))
+            sound.append(arc.one_scale_bound(in_l2, *size, loss_lipschitz=math.sqrt(2) / gamma))
         else:
             sound.append(replace(sound[0], name="One-scale bound"))
         plain = unmet({"an MLP without biases": self._is_plain_mlp})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stablib.certificates.backward import Points
+from stablib.certificates.core.backward import Points
 from stablib.certificates.lipschitz import pair_constants
 from stablib.network.classifier import Classifier
 from stablib.network.graph import Graph, lowered
@@ -16,7 +16,7 @@ from stablib.network.inputs import Box, batches, flat_box
 
 @dataclass(frozen=True)
 class Proof:
-    """Everything is in float64, and the box is flat."""
+    """What is to be proven: that each row keeps its label. All is float64, and the box is flat."""
 
     graph: Graph
     x: Tensor
@@ -27,16 +27,16 @@ class Proof:
 
     @staticmethod
     def of(classifier: Classifier, x: Tensor, box: Box, labels: Tensor | None = None) -> "Proof":
-        """About these labels, or else the predicted ones."""
+        """Set it up for these labels, or else the predicted ones."""
         graph, box = classifier.sided(classifier.graph(x)), flat_box(box, x)
         rounded, predicted = classifier.scores_and_labels(x)
         labels, precision = predicted if labels is None else labels, torch.finfo(classifier.dtype)
         scores = torch.cat([graph(x[i].double()) for i in batches(x, 2**17)])
         gaps = (scores.gather(1, labels[:, None]) - scores).scatter_(1, labels[:, None], math.inf)
-        stray = (rounded - scores).abs().max() + precision.eps * scores.abs().max()
-        return Proof(
-            graph, x.double(), labels, box, gaps, 2 * float(stray) * (precision.bits <= 16)
-        )
+        stray = 0.0
+        if precision.bits <= 16:  # twice, since a gap is a difference of two scores
+            stray = 2 * float((rounded - scores).abs().max() + precision.eps * scores.abs().max())
+        return Proof(graph, x.double(), labels, box, gaps, stray)
 
     @functools.cached_property
     def lowered(self) -> Graph:
@@ -46,14 +46,14 @@ class Proof:
         return Points.of(self.lowered, self.x[rows], self.labels[rows], self.box)
 
     def parts(self, rows: Tensor) -> list[Tensor]:
-        """The rows, in batches for the backward bounds."""
+        """Cut the rows into batches for the backward bounds."""
         size = sum(shape.numel() for shape in self.points(slice(1)).shapes)
         return [rows[part] for part in batches(self.x[rows], 2**16, size)] if len(rows) else []
 
     def constants(self, method: str, norm: str) -> Tensor:
-        """For each gap, a global Lipschitz constant."""
+        """Return a global Lipschitz constant of each gap, (rows, classes)."""
         return pair_constants(self.graph, method)[self.labels] * self.ball_around(norm)
 
     def ball_around(self, norm: str) -> float:
-        """The l2 radius of the smallest ball that holds the unit ball of the norm."""
+        """Return the l2 radius of the smallest ball that holds the unit ball of the norm."""
         return math.sqrt(self.x[0].numel()) if norm == "linf" else 1.0

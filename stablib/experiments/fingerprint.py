@@ -21,6 +21,7 @@ import pandas as pd
 import torch
 
 from stablib.files import digest
+from stablib.moved import stored_path
 
 PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
 BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
@@ -53,6 +54,8 @@ def fingerprint(function: Any) -> str:
     def describe(value: Any) -> Any:
         if isinstance(value, PLAIN):
             return repr(value)
+        if isinstance(value, FunctionType):
+            value = vars(value).get("undecorated", value)  # see `moved.formerly`
         if id(value) in seen:
             return "itself"
         seen[id(value)] = value
@@ -102,9 +105,9 @@ def fingerprint(function: Any) -> str:
                 members = {k: v for k, v in vars(value).items() if _is_written(k, v)}
                 return describe((value.__bases__, members))
             case ModuleType():
-                return value.__name__
+                return stored_path(value.__name__)
             case type():
-                return [value.__module__, value.__qualname__]
+                return [stored_path(value.__module__), value.__qualname__]
             case _ if callable(value) and hasattr(value, "__wrapped__"):
                 return describe(value.__wrapped__)
             case _ if type(value).__module__ in home:
@@ -113,7 +116,8 @@ def fingerprint(function: Any) -> str:
                 return describe(
                     [type(value), *(getattr(value, item.name) for item in fields(value))]
                 )
-        return [getattr(value, name, None) for name in ("__module__", "__qualname__")]
+        module, name = (getattr(value, key, None) for key in ("__module__", "__qualname__"))
+        return [stored_path(module) if isinstance(module, str) else module, name]
 
     return digest(describe(function))
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -219,3 +220,7 @@ def _batch_noise(classifier: Classifier, probe: Tensor) -> float:
             "Turn off its randomness and its batch statistics (export it after calling .eval())."
         )
     return min(change / size, 0.01) if size else 0.0
+
+
+def percentile(values: Tensor, k: float) -> float:
+    return float(np.percentile(values.cpu().numpy(), k))

@@ -21,6 +21,8 @@ from stablib.network.layers import RELU, Activation, Dense
 from stablib.network.surrogates import Surrogates, blur
 
 SHALLOW = 4  # layers of activations
+# Shares of a gap's change that its gradient does not explain. Ordinary networks leave about 0.02.
+_STEPS_MATTER, _MASKED = 0.15, 0.3
 
 
 @dataclass(frozen=True)
@@ -167,11 +169,11 @@ def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
         scores(x[:2].clone().requires_grad_())
     unexplained = _unexplained(exact, rows)
     stepped = replace(exact, steps=tuple(surrogates.seen))
-    if stepped.steps and unexplained > 0.15 and _unexplained(stepped, rows) < math.inf:
+    if stepped.steps and unexplained > _STEPS_MATTER and _unexplained(stepped, rows) < math.inf:
         return stepped
     if unexplained == math.inf:
         return AutogradGradients(lambda z: scores(z.detach()), exact.shape, masked=True)
-    return replace(exact, masked=unexplained > 0.3)  # ordinary networks leave about 0.02
+    return replace(exact, masked=unexplained > _MASKED)
 
 
 def gradient_doubts(gradients: Gradients, x: Tensor) -> list[str]:
@@ -186,7 +188,9 @@ def gradient_doubts(gradients: Gradients, x: Tensor) -> list[str]:
     labels = scores.argmax(1)
     gradient = gradients.gap(x, labels, rival_scores(scores, labels).argmax(1))[1]
     share = float((~gradient.any(1)).float().mean())
-    return [f"the gradient vanishes on {share:.1%} of the first {len(x)} samples"] * (share > 0)
+    if share == 0:
+        return []
+    return [f"the gradient vanishes on {share:.1%} of the first {len(x)} samples"]
 
 
 def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> float:

@@ -1,14 +1,16 @@
 """The primitives that a model is read as. `graph.Graph` wires them together."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn import grad
+
+from stablib.network.activations import Activation
 
 Shape = tuple[int, ...]
 
@@ -79,53 +81,6 @@ class Sum:
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.add(a, b, alpha=self.weight)
-
-
-class Slopes(NamedTuple):
-    lowest: float
-    highest: float
-
-
-# Each activation with the range of its slopes, given its extra arguments.
-ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Slopes]]] = {
-    "relu": (F.relu, lambda: Slopes(0, 1)),
-    "relu6": (F.relu6, lambda: Slopes(0, 1)),
-    "hardtanh": (F.hardtanh, lambda low, high: Slopes(0, 1)),
-    "leaky_relu": (F.leaky_relu, lambda leak: Slopes(min(leak, 1), max(leak, 1))),
-    "elu": (F.elu, lambda alpha: Slopes(min(alpha, 0), max(alpha, 1))),
-    "tanh": (torch.tanh, lambda: Slopes(0, 1)),
-    "sigmoid": (torch.sigmoid, lambda: Slopes(0, 0.25)),
-    "gelu": (lambda x, form: F.gelu(x, approximate=form), lambda form: Slopes(-0.13, 1.13)),
-    "silu": (F.silu, lambda: Slopes(-0.1, 1.1)),
-}
-# Where each has a kink or an inflection, if not at 0 alone. Between them it is convex or concave.
-BENDS: dict[str, Callable[..., Sequence[float]]] = {
-    "relu6": lambda: (0, 6),
-    "hardtanh": lambda low, high: [limit for limit in (low, high) if math.isfinite(limit)],
-    "gelu": lambda form: [s * (2**0.5 if form == "none" else 1.418504008791) for s in (-1, 1)],
-    "silu": lambda: (-2.399357280515, 2.399357280515),
-}
-
-
-@dataclass(frozen=True)
-class Activation:
-    name: str
-    arguments: tuple[Any, ...] = ()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return ACTIVATIONS[self.name][0](x, *self.arguments)
-
-    @property
-    def slopes(self) -> Slopes:
-        return ACTIVATIONS[self.name][1](*self.arguments)
-
-    @property
-    def bends(self) -> Sequence[float]:
-        return BENDS[self.name](*self.arguments) if self.name in BENDS else (0,)
-
-    @property
-    def is_piecewise_linear(self) -> bool:
-        return self.name in ("relu", "relu6", "hardtanh", "leaky_relu")
 
 
 @dataclass(frozen=True)

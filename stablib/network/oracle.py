@@ -75,7 +75,9 @@ class Oracle:
         return torch.from_numpy(np.array(numbers)[index])
 
 
-def consult(function: Any, x: Any, box: Box, threshold: float | None) -> tuple[Oracle, Tensor]:
+def prepare_function(
+    function: Any, x: Any, box: Box, threshold: float | None
+) -> tuple[Oracle, Tensor]:
     """Check x, and find out what the function returns. As `prepare` does for a module."""
     if not callable(function):
         raise TypeError(

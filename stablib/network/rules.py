@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
+from stablib.network.activations import KINDS
 from stablib.network.layers import (
     RELU,
     Activation,
@@ -54,11 +55,7 @@ _SPATIAL: dict[str, dict[str, Any]] = {
 SIGNATURES: dict[str, dict[str, Any]] = {
     "linear": {"weight": None, "bias": None},
     **{f"{name}{axes}d": dict(rest) for name, rest in _SPATIAL.items() for axes in (1, 2, 3)},
-    **{name: {} for name in ("relu", "relu6", "tanh", "sigmoid", "silu")},
-    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
-    "leaky_relu": {"negative_slope": 0.01},
-    "elu": {"alpha": 1.0},
-    "gelu": {"approximate": "none"},
+    **{name: kind.arguments for name, kind in KINDS.items()},
 }
 del SIGNATURES["avg_pool1d"]["divisor_override"]
 
@@ -244,7 +241,8 @@ def _listed(call: Call) -> list[Any]:
 
 
 RULES: dict[str, Callable[[Call], list[Layer]]] = {
-    **{name: _spatial if name[-2].isdigit() else _activation for name in (*SIGNATURES, "abs")},
+    **{f"{name}{axes}d": _spatial for name in _SPATIAL for axes in (1, 2, 3)},
+    **dict.fromkeys((*KINDS, "abs"), _activation),
     **dict.fromkeys(COPIES | DROPOUTS, _copy),
     **dict.fromkeys(RESHAPES | {"view_as", "reshape_as"}, _reshape),
     **dict.fromkeys(PICKS | MOVES, _move),

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stablib.network.activations import KINDS
 from stablib.network.tracing import operation_name
 
-BENDS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "gelu", "silu", "softplus"}
-BENDS |= {"sigmoid", "tanh", "hardsigmoid", "hardswish", "clamp", "clip", "clamp_min", "prelu"}
+BENDS = {*KINDS, "softplus", "hardsigmoid", "hardswish", "clamp", "clip", "clamp_min", "prelu"}
 COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "greater_equal": 1}
 COMPARISONS |= {"lt": -1, "le": -1, "less": -1, "less_equal": -1}
 JUMPS = {"sign": 2, "sgn": 2, "heaviside": 1}  # with their heights

@@ -1,5 +1,1 @@
 """One model, trained."""
-
-from stablib.moved import released_names
-
-__getattr__ = released_names(__name__)

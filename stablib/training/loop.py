@@ -138,15 +138,16 @@ class Trainer:
             # Autocast would convert a chain's weights again at every step.
             dtype = torch.bfloat16 if self.run.mixed_precision else x.dtype
             scores = tuned_for_gradients(chain).to(dtype) if chain else Logits(self.model)
+            threat = Threat(recipe.epsilon, box=self.box)
             return ascend(
                 scores,
                 x,
                 y,
-                Threat(recipe.epsilon, box=self.box),
-                size,
-                steps,
-                generator,
-                self.compiled,
+                threat,
+                step_size=size,
+                steps=steps,
+                generator=generator,
+                compiled=self.compiled,
             )
 
     def _precision(self) -> torch.autocast:

@@ -4,6 +4,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from stablib.moved import formerly
+
 # Channels of each 3x3 convolution, in the five stages between poolings (Simonyan and Zisserman).
 VGG_CHANNELS = (64, 128, 256, 512, 512)
 VGG_REPEATS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
@@ -20,11 +22,13 @@ class Heaviside(nn.Module):
         return step + (smooth - smooth.detach())
 
 
+@formerly(positional=True)
 def mlp(
     inputs: int,
     width: int,
     depth: int,
     classes: int,
+    *,
     batch_norm: bool = True,
     activation: type[nn.Module] = nn.ReLU,
 ) -> nn.Module:

@@ -122,7 +122,8 @@ class MLPRun(Run):
 
     def __str__(self) -> str:
         extra = "" if self.sharpness == "none" else f" {self.sharpness.upper()}"
-        extra += f" for {self.epochs} epochs" * self.to_the_cap
+        if self.to_the_cap:
+            extra += f" for {self.epochs} epochs"
         name = NETWORKS[self.network]
         return f"{name} {self.depth}x{self.width}{extra} {self.dataset} seed {self.seed}"
 
@@ -142,7 +143,9 @@ class MLPRun(Run):
         if self.network == "cnn":
             return models.cnn(sample_shape, *sizes)
         activation = models.Heaviside if self.network == "step" else nn.ReLU
-        return models.mlp(math.prod(sample_shape), *sizes, self.batch_norm, activation)
+        return models.mlp(
+            math.prod(sample_shape), *sizes, batch_norm=self.batch_norm, activation=activation
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

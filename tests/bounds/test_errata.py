@@ -14,7 +14,7 @@ from torch import nn
 import stablib
 from stablib.bounds import arc, geometry, isoperimetry, rademacher
 from stablib.bounds import stability as paper_a
-from stablib.study import measurements
+from stablib.replication.study import measurements
 from stablib.training.data import Data, Split
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import stablib
 from stablib import UnsupportedModel, certified_radius, lipschitz_bound
-from stablib.certificates.operators import operator_norm
+from stablib.certificates.core.operators import operator_norm
 from stablib.network.classifier import prepare
 from stablib.network.graph import lowered
 from stablib.network.tracing import read_chain

@@ -14,7 +14,7 @@ from pytest import approx
 import stablib
 from stablib import certified_error, certified_margins, certified_radius
 from stablib.certificates import ellipsoid, forecast, multipliers
-from stablib.certificates.sectors import Wedges
+from stablib.certificates.core.sectors import Wedges
 from stablib.network.layers import Activation
 
 SEEDS, BOXES = st.integers(0, 10**6), st.sampled_from([None, (0, 1), (-0.5, 1.2)])

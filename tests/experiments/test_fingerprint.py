@@ -5,8 +5,8 @@ import functools
 import pytest
 
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
-from stablib.lab.session import checked_lab
-from stablib.study import measurements
+from stablib.replication.lab.session import checked_lab
+from stablib.replication.study import measurements
 from stablib.training.runs import MLPRun
 
 CELL = """

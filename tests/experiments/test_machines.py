@@ -22,8 +22,8 @@ from stablib.attacks import within_radius
 from stablib.experiments import slurm, workers
 from stablib.experiments.jobs import Job
 from stablib.experiments.store import open_store
-from stablib.lab.session import checked_lab
 from stablib.progress import counted
+from stablib.replication.lab.session import checked_lab
 from stablib.training.loop import start_training
 from stablib.training.optim import has_bfloat16
 from stablib.training.runs import MLPRun

@@ -20,8 +20,8 @@ from stablib.experiments.jobs import Job, Measurement
 from stablib.experiments.store import open_store
 from stablib.experiments.workers import run_locally, worker_devices
 from stablib.files import read_json, write_json
-from stablib.lab.session import checked_lab
-from stablib.study import measurements
+from stablib.replication.lab.session import checked_lab
+from stablib.replication.study import measurements
 from stablib.training.data import Split
 from stablib.training.runs import MLPRun, VGGRun
 

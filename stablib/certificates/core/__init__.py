@@ -1,0 +1,21 @@
+"""The checks that every certificate passes. Read them beside docs/certificates.md.
+
+The guarantee: take a network, a region around each input, and any numbers at all as multipliers.
+If a module here reports a radius or a bound, it holds for every input of the region. That is in
+exact arithmetic, for the graph that `stablib.network` read; the arithmetic here is in float64.
+
+Multipliers come in through a `Proposer`. Poor ones, even negative, infinite or NaN, give a weak
+bound or none. Nothing here imports `stablib.certificates.tuning`, where the good ones are found.
+
+    sectors     what one activation can do within limits on its input
+    backward    a linear function of the scores, carried back to the input
+    matrices    eigenvalue bounds that a Cholesky factorisation confirms
+    generators  an ellipsoid, taken through linear layers
+    ellipsoid   how far each neuron can move, within an l2 ball
+    energy      how far each score gap can close, given that
+    ball        those two together: the l2 certificate
+    cube        CROWN: the l-infinity certificate
+    cases       the same, with neurons split into cases
+    operators   a Lipschitz constant of each layer
+    eclipse     a better one for a run of dense layers
+"""

@@ -1,0 +1,120 @@
+"""One executed notebook as HTML, with anchors for its headings and numbers for its figures."""
+
+import copy
+import html
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import mistune
+from latex2mathml.converter import convert
+from nbconvert import HTMLExporter
+
+from stablib.display.exports import slug
+from stablib.progress import without_progress
+
+CELLS = files("stablib.display").joinpath("templates/cells.html.j2").read_text("utf-8")
+
+
+@dataclass(frozen=True)
+class Heading:
+    level: int
+    anchor: str
+    markup: str
+
+
+@dataclass(frozen=True)
+class Caption:
+    number: str
+    anchor: str
+    section: str  # its anchor
+    title: str
+    note: str
+    file: str | None
+
+
+@dataclass(frozen=True)
+class Body:
+    markup: str
+    headings: list[Heading]
+    figures: list[Caption]
+    has_code: bool
+
+
+def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bool = True) -> Body:
+    """`exports` is the folder of the notebook's files, below the page's own folder `root`."""
+    notebook, used = tidied(notebook), Counter[str]()
+    headings, figures = list[Heading](), list[Caption]()
+
+    def anchor(text: str) -> str:
+        """From the words, so that a link outlives the insertion of another section."""
+        used[name := slug(text)] += 1
+        return name if used[name] == 1 else f"{name}-{used[name]}"
+
+    def heading(markup: str, level: int, **_: Any) -> str:
+        name = anchor(html.unescape(re.sub("<.*?>", "", markup)))
+        headings.append(Heading(level, name, markup))
+        return f'<h{level} id="{name}"><a href="#{name}">{markup}</a></h{level}>\n'
+
+    if not code:
+        hidden = {"template", "parameters", "injected-parameters"}
+        notebook.cells = [
+            c for c in notebook.cells if hidden.isdisjoint(c.metadata.get("tags", []))
+        ]
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.metadata["markup"] = markdown_to_html(cell.source, heading)
+        for output in cell.get("outputs", [])[:]:
+            own = output.get("metadata", {}).get("stablib", {})
+            # The page draws its own captions, and a warning would show a path of this machine.
+            if own.get("is_caption") or (not code and output.get("name") == "stderr"):
+                cell.outputs.remove(output)
+            file = f"{exports}/{own.get('file')}"
+            own["link"] = file if (root / file).is_file() else None
+            if "image/png" in output.get("data", {}):
+                title = output.data.get("text/plain", "").removeprefix("<Figure: ")[:-1]
+                section = next((h.anchor for h in headings[::-1] if h.level == 2), "")
+                place = f"{prefix}{len(figures) + 1}", anchor(f"figure {title}"), section
+                figures.append(Caption(*place, title, own.get("note", ""), own["link"]))
+                output.metadata["caption"] = vars(figures[-1])
+    exporter = HTMLExporter(template_name="basic", raw_template=CELLS, exclude_input=not code)
+    exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
+    return Body(exporter.from_notebook_node(notebook)[0], headings, figures, code)
+
+
+def markdown_to_html(source: str, heading: Callable[..., str] | None = None) -> str:
+    """Mathematics becomes MathML, which browsers draw by themselves."""
+    markdown = mistune.create_markdown(escape=False, plugins=["table", "math"])
+    renderer: Any = markdown.renderer
+    renderer.register("inline_math", lambda _, text: _mathml(text, "inline"))
+    renderer.register("block_math", lambda _, text: _mathml(text, "block"))
+    renderer.heading = heading or renderer.heading
+    return str(markdown(source))
+
+
+def _mathml(latex: str, display: str) -> str:
+    """With TeX's spacing: room around a function's name, and none around / | ‖ and ∞."""
+    markup = convert(latex, display=display)
+    markup = re.sub(r"<mi>(ln|exp)</mi>", r'<mo lspace="0.17em" rspace="0.17em">\1</mo>', markup)
+    tight = r"<mo([^>]*>&#x0(?:002F|007C|2016|221E);)"
+    markup = re.sub(tight, r'<mo lspace="0" rspace="0"\1', markup)
+    return f'<div class="wide">{markup}</div>' if display == "block" else markup
+
+
+def tidied(notebook: Any) -> Any:
+    """A copy without progress lines, timestamps or the paths of the machine that ran it."""
+    notebook = copy.deepcopy(notebook)
+    notebook.metadata.pop("papermill", None)
+    for cell in notebook.cells:
+        for key in ("papermill", "execution"):
+            cell.metadata.pop(key, None)
+        for output in cell.get("outputs", []):
+            if output.output_type == "stream":
+                output.text = without_progress(output.text)
+        if "outputs" in cell:
+            cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
+    return notebook

@@ -1,0 +1,308 @@
+"""One look for every figure, table and computed sentence of the notebooks."""
+
+import html
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from IPython.display import display
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from stablib.display import exports
+from stablib.experiments.intervals import Claim
+
+BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
+# The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
+COLOURS = {
+    name: colour
+    for colour, names in (
+        (BLUE, ["certified", "local", "standard", "lower bound"]),
+        (RED, ["attacked", "attack", "adversarial", "measured", "our search", "Jacobian"]),
+        (ORANGE, ["paper", "co-stability", "folded", "ECLipsE"]),
+        (GREY, ["spectral", "left out", "radii to 2"]),
+        (GREEN, ["eclipse", "train"]),
+        (PURPLE, ["test"]),
+        (SKY, ["tuned"]),
+        ("0.2", ["upper bound"]),
+    )
+    for name in names
+}
+VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth", "n", "rate"}
+VARIABLES |= {"rule"}
+
+
+def use_theme() -> None:
+    sns.set_theme(style="whitegrid", palette="colorblind", font="DejaVu Sans", font_scale=0.9)
+    plt.rcParams.update(
+        {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92"}
+    )
+    plt.rcParams.update({"legend.frameon": False, "figure.max_open_warning": 0})
+    plt.rcParams["axes.formatter.min_exponent"] = 3  # log axes read 0.6, not 6×10⁻¹
+
+
+def panels(columns: int, rows: int = 1, height: float = 3.1, **options: Any) -> tuple[Figure, Any]:
+    """A figure of the page's width and a flat array of its axes."""
+    size = (9.6 if columns > 1 else 6.4, height * rows + 0.3)
+    figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
+    return figure, np.ravel(axes)
+
+
+def lines(
+    axes: Axes, table: pd.DataFrame, x: str, y: str, hue: str | None = None, *,
+    xlabel: str | None = None, ylabel: str | None = None, title: str | None = None,
+    log: str = "", **options: Any,
+) -> None:  # fmt: skip
+    """Means over seeds with a band of one standard deviation. `log` names the log axes."""
+    table = table.replace([np.inf, -np.inf], np.nan).dropna(subset=[x, y])
+    axes.set(xlabel=x if xlabel is None else xlabel, ylabel=y if ylabel is None else ylabel)
+    axes.set_title(title or "")
+    if table.empty:
+        axes.text(0.5, 0.5, "undefined in every run", ha="center", transform=axes.transAxes)
+        return
+    if hue:
+        levels = list(options.get("hue_order", table[hue].unique()))
+        shades = sns.color_palette("crest", len(levels))
+        known = all(level in COLOURS for level in levels)
+        options.setdefault("palette", COLOURS if known else dict(zip(levels, shades, strict=True)))
+    marker = "o" if table[x].nunique() <= 15 else None  # more would hide the lines
+    options = {"marker": marker, "errorbar": "sd", **options}
+    sns.lineplot(table, x=x, y=y, hue=hue, ax=axes, **options)
+    axes.set(**{f"{axis}scale": "log" for axis in log})
+    if x == "epoch":
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    elif (ticks := sorted(table[x].unique())) and len(ticks) <= 7:
+        axes.set_xticks(ticks, [f"{tick:,.4g}" if tick < 1e3 else f"{tick:,.0f}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+
+
+def columns(
+    table: pd.DataFrame, x: str, labels: dict[str, str], hue: str, *,
+    across: int | None = None, height: float = 2.7, **options: Any,
+) -> tuple[Figure, Any]:  # fmt: skip
+    """A panel of `lines` for each column that `labels` names."""
+    across = across or len(labels)
+    figure, axes = panels(across, math.ceil(len(labels) / across), height)
+    for ax, (column, label) in zip(axes, labels.items(), strict=False):
+        lines(ax, table, x, column, hue, ylabel=label, **options)
+    for ax in axes[len(labels) :]:
+        ax.remove()
+    return figure, axes[: len(labels)]
+
+
+def show(figure: Figure, title: str, note: str) -> None:
+    """Display a figure, and below it the question that it answers, its data, scale and seeds."""
+    finish(figure)
+    content, metadata = as_output(figure, title, note)
+    if path := exports.free_path(exports.slug(title), ".pdf"):
+        caption(figure, "", note)
+        exports.write_pdf(path, figure)
+    metadata["stablib"] = {"note": note} | ({"file": path.name} if path else {})
+    display(content, raw=True, metadata=metadata)
+    heading = title if title.endswith("?") else f"{title}."
+    markup = f"<p><b>{html.escape(heading)}</b> <small>{html.escape(note)}</small></p>"
+    below = {"text/html": markup, "text/plain": note}
+    display(below, raw=True, metadata={"stablib": {"is_caption": True}})
+
+
+def caption(figure: Figure, title: str, note: str) -> None:
+    """Write them into a figure that will travel alone."""
+    width = figure.get_figwidth()
+    if heading := textwrap.fill(legible(title), int(width * 9)):
+        figure.suptitle(heading, fontweight="bold", x=0.01, ha="left", parse_math=False)
+    below = textwrap.fill(legible(note), int(width * 15))
+    figure.supxlabel(below, fontsize=8, color="0.35", x=0.01, ha="left", parse_math=False)
+    finish(figure)
+
+
+def finish(figure: Figure) -> None:
+    """Lay a figure out, and take it from pyplot, which would show it a second time."""
+    _share_legend(figure)
+    figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.06)
+    if any(axes.get_aspect() != "auto" for axes in figure.axes):
+        figure.draw_without_rendering()  # axes of fixed shape settle only on a second pass
+    plt.close(figure)
+
+
+def as_output(figure: Figure, title: str, note: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
+    content = {"image/png": image.getvalue(), "text/plain": f"<Figure: {title}>"}
+    return content, {"image/png": {"alt": " ".join(f"{title} {note}".split())}}
+
+
+def legible(text: str, otherwise: str | None = None) -> str:
+    """The text if the figures' font can draw it. If not, `otherwise`, or the text with gaps."""
+    known = get_font(findfont("DejaVu Sans")).get_charmap()
+    drawable = "".join(letter if ord(letter) in known or letter == "\n" else "?" for letter in text)
+    return drawable if drawable == text or otherwise is None else otherwise
+
+
+def _share_legend(figure: Figure) -> None:
+    """Move the legends of all panels into one, beside them, where it hides no data."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        if legend := axes.get_legend():
+            heading = legend.get_title().get_text()
+            for handle, text in zip(legend.legend_handles, legend.get_texts(), strict=True):
+                label = text.get_text()
+                if label in VARIABLES:  # seaborn names each variable, when it shows several
+                    heading = label
+                else:
+                    entries.setdefault(f"{heading} = {label}" if label.isdigit() else label, handle)
+            legend.remove()
+    if entries:
+        labels = [label.strip() for label in entries]
+        figure.legend(entries.values(), labels, loc="outside right center")
+
+
+def digits(value: float, form: str = "#.3g") -> str:
+    """Three significant digits by default, which is enough to show a change of 2%."""
+    return format(value, form).removesuffix(".")
+
+
+def bracketed(ours: float, low: float, high: float, form: str = "#.3g") -> str:
+    """With its interval, if it has one."""
+    text = digits(ours, form)
+    text += f" [{digits(low, form)}, {digits(high, form)}]" if low <= high else ""
+    return text.replace("-", "−").replace("nan", "undefined")
+
+
+def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
+    """Display every row and column of a table. Its text is escaped."""
+    options = {"index": False, "float_format": lambda v: digits(v, form), "na_rep": "undefined"}
+    table = table.rename_axis(columns=None)  # a pivot's name would head an empty column
+    with pd.option_context("display.max_colwidth", None):
+        markup, text = table.to_html(border=0, **options), table.to_string(**options)
+    if path := exports.free_path("table", ".csv"):
+        exports.write_csv(path, table)
+    metadata = {"stablib": {"file": path.name}} if path else {}
+    display({"text/html": markup, "text/plain": text}, raw=True, metadata=metadata)
+
+
+def state(sentence: str, warning: bool = False) -> None:
+    """Display a sentence that was computed from this run's numbers. It stays plain text."""
+    kind = "warning" if warning else "finding"
+    markup = f'<blockquote class="{kind}">{html.escape(sentence)}</blockquote>'
+    display({"text/html": markup, "text/plain": sentence}, raw=True)
+
+
+def itemise(sentences: Sequence[str]) -> None:
+    markup = "".join(f"<li>{html.escape(sentence)}</li>" for sentence in sentences)
+    display({"text/html": f"<ul>{markup}</ul>", "text/plain": "\n".join(sentences)}, raw=True)
+
+
+def over_seeds(
+    table: pd.DataFrame, by: Sequence[str], columns: dict[str, str], form: str = ".3f"
+) -> pd.DataFrame:
+    """Mean ± standard deviation in each group, as text, under the new names in `columns`."""
+
+    def summary(values: pd.Series) -> str:
+        deviation = values.std() if values.nunique() > 1 else 0.0  # not the rounding of a mean
+        spread = f" ± {digits(deviation, form)}" if values.count() > 1 else ""
+        some = f" (only {values.count()} of {len(values)} runs)" if values.hasnans else ""
+        return digits(values.mean(), form) + spread + some if values.count() else "undefined"
+
+    grouped = table.groupby(list(by), sort=False)[list(columns)].agg(summary)
+    return grouped.rename(columns=columns).reset_index()
+
+
+def verdicts(claims: Sequence[Claim]) -> None:
+    def row(claim: Claim) -> dict[str, str]:
+        ours = digits(claim.ours)
+        if math.isfinite(claim.low):
+            ours += f" [{digits(claim.low)}, {digits(claim.high)}]"
+        ours += f": {claim.effect}"
+        return {
+            "claim": f"{claim.claim} ({claim.dataset}, {claim.architecture})",
+            "in the paper": claim.paper_value,
+            "ours": claim.reason or ours.replace("nan:", "undefined:"),
+            "verdict": claim.verdict,
+        }
+
+    tabulate(pd.DataFrame(map(row, claims)))
+
+
+def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "accuracy") -> None:
+    """The curves of `Stability.accuracy_curves`, with the unknown truth shaded between them."""
+    radius, certified, attacked = (
+        curves["radius"],
+        100 * curves["certified"],
+        100 * curves["attacked"],
+    )
+    axes.fill_between(radius, certified, attacked, color="0.9")
+    axes.plot(radius, attacked, color=RED, label="attacked")
+    axes.plot(radius, certified, color=BLUE, label="certified")
+    axes.set(xlabel="$\\ell_2$ radius", ylabel=f"{ylabel} (%)", ylim=(-2, 102))
+    axes.set_title(legible(title), parse_math=False)
+    axes.legend()
+
+
+def against_accuracy(runs: pd.DataFrame, names: Sequence[str]) -> Figure:
+    """A panel for each column of logarithms. The area of a run's mark follows its width."""
+    figure, axes = panels(len(names), height=2.5, sharey=True)
+    for ax, name in zip(axes, names, strict=True):
+        shades = sns.color_palette("crest", runs["depth"].nunique())
+        for (depth, own), shade in zip(runs.groupby("depth"), shades, strict=True):
+            area = 70 * own["width"] / runs["width"].max()
+            ax.scatter(
+                own[name], 100 * own["test_accuracy"], area, color=shade, label=f"depth {depth}"
+            )
+        ax.set_xlabel(f"log₁₀ {name}")
+        ax.locator_params("x", nbins=4)
+    axes[0].set_ylabel("test accuracy (%)")
+    axes[0].legend()
+    return figure
+
+
+def by_dataset(table: pd.DataFrame, y: str, hue: str, **options: Any) -> Figure:
+    """A panel of `lines` against the width, for each data set."""
+    datasets = table.groupby("dataset", sort=False)
+    figure, axes = panels(len(datasets), height=2.6)
+    for ax, (name, rows) in zip(axes, datasets, strict=True):
+        lines(ax, rows, "width", y, hue, title=str(name), **options)
+    return figure
+
+
+def by_network(rows: pd.DataFrame) -> Figure:
+    """A panel for each kind of network, with each method's `mean` against the width."""
+    families = rows.groupby(["network", "dataset"], sort=False)
+    figure, axes = panels(len(families), height=2.6)
+    for ax, ((network, dataset), own) in zip(axes, families, strict=True):
+        lines(ax, own, "width", "mean", "method", title=f"{network}s on {dataset}", log="x")
+        ax.set(ylabel="$S(f)$, from above", ylim=(0, 1.1 * ax.get_ylim()[1]))
+    return figure
+
+
+def boundary_pairs(images: Any, points: Any, labels: Sequence[tuple[str, str]]) -> Figure:
+    """Images in [0, 1], channels first, above their boundary points and the amplified changes."""
+    figure, axes = panels(max(len(images), 2), rows=3, height=1.4)
+    grid = axes.reshape(3, -1)
+    for ax in axes:
+        ax.set(xticks=[], yticks=[], frame_on=False)
+    for column, (image, point, titles) in enumerate(zip(images, points, labels, strict=True)):
+        change = point - image
+        pictures = image, point, 0.5 + change / (2 * np.abs(change).max() + 1e-12)
+        for ax, picture, title in zip(grid[:, column], pictures, (*titles, ""), strict=True):
+            ax.imshow(np.moveaxis(picture, 0, -1).clip(0, 1), cmap="gray", vmin=0, vmax=1)
+            ax.set_title(title, fontsize=8, parse_math=False)
+    for ax, name in zip(
+        grid[:, 0], ("sample", "boundary\npoint", "change\n(amplified)"), strict=True
+    ):
+        ax.set_ylabel(name)
+    return figure
+
+
+def pixels(encoded: Sequence[str], channels: int) -> np.ndarray:
+    """Square images from the text that `measurements.boundary_images` puts in its table."""
+    values = np.array([np.frombuffer(bytes.fromhex(text[1:]), ">u2") for text in encoded]) / 65535
+    side = round((values.shape[1] / channels) ** 0.5)
+    return values.reshape(-1, channels, side, side)

@@ -1,0 +1,54 @@
+"""An effect over several seeds: its interval, and the verdict that follows from it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+Interval = tuple[float, float, float]
+UNDEFINED = (math.nan, math.nan, math.nan)
+_OF_A_CHECK = {"supported": "agrees", "contradicted": "disagrees"}
+
+
+@dataclass(frozen=True)
+class Claim:
+    paper: str
+    claim: str
+    dataset: str
+    paper_value: str
+    effect: str
+    ours: float
+    low: float
+    high: float
+    scale: str
+    architecture: str = ""
+    role: str = "exploratory"  # or "primary"; or "check", if the paper does not make it
+    level: float = 0.95  # of the interval
+    requires: str = ""  # what its runs must meet
+    reason: str = ""  # why it is not tested; empty if it is
+
+    @property
+    def verdict(self) -> str:
+        verdict = "not tested" if self.reason else verdict_of(self.low, self.high)
+        return _OF_A_CHECK.get(verdict, verdict) if self.role == "check" else verdict
+
+
+def verdict_of(low: float, high: float) -> str:
+    return "supported" if low > 0 else "contradicted" if high < 0 else "inconclusive"
+
+
+def seed_interval(effects: pd.Series, level: float = 0.95) -> Interval:
+    """Return the mean and interval of effects, one per seed. Undefined ones are left out."""
+    values = effects[np.isfinite(effects)]
+    if len(values) < 2:
+        return values.mean(), math.nan, math.nan
+    half = stats.t.ppf((1 + level) / 2, len(values) - 1) * values.sem()
+    return values.mean(), values.mean() - half, values.mean() + half
+
+
+def slope(x: pd.Series, y: pd.Series) -> float:
+    """Fit it by least squares. It is undefined if any value is."""
+    defined = x.nunique() > 1 and np.isfinite(x).all() and np.isfinite(y).all()
+    return x.cov(y) / x.var() if defined else math.nan

@@ -1,0 +1,1 @@
+"""What a notebook opens: its parameters and its tables."""

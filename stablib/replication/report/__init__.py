@@ -1,0 +1,1 @@
+"""The notebooks, run in turn and gathered into a report."""

@@ -1,0 +1,52 @@
+"""The verdicts that a folder of result tables gives on the two papers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, fields
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from stablib.experiments.intervals import Claim
+from stablib.replication.study import paper_a, paper_b
+from stablib.replication.study.tables import finished, read_table
+
+JUDGES: dict[str, Callable[[pd.DataFrame], Iterator[Claim]]] = {
+    "stability": paper_a.stability_claims,
+    "co_stability": paper_a.co_stability_claims,
+    "proof": paper_a.proof_claims,
+    "radius_grid": paper_a.protocol_claims,
+    "radius_grid_full": partial(paper_a.protocol_claims, full=True),
+    "high_effort": paper_a.effort_claims,
+    "batch_norm": paper_a.batch_norm_claims,
+    "fixed_epochs": partial(paper_a.control_claims, when=" at fixed epochs"),
+    "weight_norms": paper_a.norm_claims,
+    "stability_sam": paper_a.sam_claims,
+    "networks": paper_a.control_claims,
+    "networks_radius_grid": partial(paper_a.protocol_claims, full=True),
+    "networks_high_effort": paper_a.effort_claims,
+    "steps_high_effort": paper_a.step_claims,
+    "vgg_runs": paper_b.complexity_claims,
+    "vgg_radii": paper_b.radius_claims,
+    "decay_runs": paper_b.decay_claims,
+}
+
+
+def claims_table(tables: Path) -> pd.DataFrame:
+    """The papers' claims that the result tables in this folder speak to."""
+    return _judged(tables).query("role != 'check'").reset_index(drop=True)
+
+
+def checks_table(tables: Path) -> pd.DataFrame:
+    """The checks on those claims: other bounds, efforts and recipes, of which no paper speaks."""
+    return _judged(tables).query("role == 'check'").reset_index(drop=True)
+
+
+def _judged(tables: Path) -> pd.DataFrame:
+    rows = [
+        asdict(claim) | {"verdict": claim.verdict, "table": name}
+        for name, judge in JUDGES.items()
+        if finished(tables, name) is not None
+        for claim in judge(read_table(tables / f"{name}.csv"))
+    ]
+    return pd.DataFrame(rows, columns=[*(f.name for f in fields(Claim)), "verdict", "table"])

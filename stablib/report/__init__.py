@@ -1,5 +1,0 @@
-"""Notebooks, run and rendered."""
-
-from stablib.moved import released_names
-
-__getattr__ = released_names(__name__)

@@ -1,0 +1,132 @@
+"""Released helpers that nothing calls any more. `moved.py` hands them out, with a warning."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from stablib.certificates import local
+from stablib.certificates.core import ellipsoid
+from stablib.certificates.core.backward import Points
+from stablib.certificates.core.cube import Crown
+from stablib.certificates.core.energy import Rise, rise_of
+from stablib.certificates.core.generators import Generators
+from stablib.certificates.core.matrices import confirmed_top
+from stablib.certificates.core.sectors import Region
+from stablib.certificates.tuning.adam import adam
+from stablib.certificates.tuning.energy import Choices, smooth_top, tuned_choices
+from stablib.certificates.tuning.multipliers import lanczos, proposed
+from stablib.certificates.tuning.trial import OVERLAPS, Trial
+from stablib.network.activations import KINDS
+from stablib.network.graph import Graph, lowered
+from stablib.network.layers import RELU, Dense
+from stablib.network.oracle import prepare_function
+
+ADVICE = {
+    **dict.fromkeys(("ACTIVATIONS", "BENDS"), "use stablib.network.activations.KINDS"),
+    **dict.fromkeys(("Cases", "Cube", "proven"), "use stablib.certified_error"),
+    **dict.fromkeys(("Knobs", "rise", "tuned_radii"), "use stablib.certificates.core.energy"),
+    **dict.fromkeys(("Refine", "enclose"), "use stablib.certificates.core.ellipsoid.propagate"),
+    "consult": "it is now called prepare_function",
+    "descend": "it is now stablib.certificates.tuning.adam.adam",
+    "local_radius": "use stablib.certified_radius",
+    "multipliers": "use stablib.certificates.core.ellipsoid.checked_multipliers",
+    "top_eigenvalue": "use stablib.certificates.core.matrices.confirmed_top",
+}
+
+ACTIVATIONS = {name: (kind.function, kind.slopes) for name, kind in KINDS.items()}
+BENDS = {name: KINDS[name].bends for name in ("relu6", "hardtanh", "gelu", "silu")}
+Knobs = dict[int, tuple[Tensor, Tensor]]
+Refine = Callable[[int, Tensor, dict[int, Region]], tuple[Tensor, Tensor]]
+consult = prepare_function
+
+
+@dataclass(frozen=True)
+class Cases:
+    point: Tensor
+    rows: Tensor
+    lead: Tensor
+    knobs: dict[int, Tensor]
+
+    def taken(self, i: Tensor) -> "Cases":
+        knobs = {layer: values[:, i] for layer, values in self.knobs.items()}
+        return Cases(self.point[i], self.rows[i], self.lead[i], knobs)
+
+
+class Cube(Crown):
+    @staticmethod
+    def of(points: Points, radius: Tensor, budget: float = math.inf) -> "Cube":
+        return Cube(**vars(local.crown(points, radius, budget)))
+
+
+def proven(cube: Crown, leads: Tensor, most_cases: int) -> Tensor:
+    return local.proven_by_cases(cube, leads, max(1, most_cases))
+
+
+def descend(
+    loss: Callable[[], Tensor], knobs: list[Tensor], steps: int, rate: float
+) -> Iterator[None]:
+    return adam(loss, knobs, steps, rate)
+
+
+def local_radius(layers: Sequence[Dense], x: Tensor, labels: Tensor, known: Tensor) -> Tensor:
+    chain = Graph(tuple(part for layer in layers for part in (layer, RELU))[:-1])
+    graph = lowered(chain.to(torch.float64))
+    return local.ball_radius(graph, x.double(), labels, None, known.double()).to(known)
+
+
+def top_eigenvalue(matrices: Tensor) -> Tensor:
+    return confirmed_top(matrices, lanczos(matrices))
+
+
+def multipliers(
+    columns: Tensor, cost: Tensor, probes: Tensor, noise: Tensor, evenly: bool
+) -> ellipsoid.Multipliers:
+    proposal = proposed(columns, cost, probes, noise, evenly)
+    return ellipsoid.checked_multipliers(columns, proposal, lanczos)
+
+
+def enclose(
+    points: Points,
+    first: Generators,
+    radius: Tensor,
+    gradients: dict[int, Tensor],
+    allowed: dict[int, Tensor] | None = None,
+    refine: Refine | None = None,
+    overlaps: bool = False,
+) -> ellipsoid.Enclosure | None:
+    """The core takes no limits on trust, so any `refine` only asks for its own narrowing."""
+
+    class AsReleased(Trial):
+        def to_narrow(self, i: int, reach: Tensor, regions: dict[int, Region]) -> Tensor | None:
+            return super().to_narrow(i, reach, regions) if refine else None
+
+        def multipliers(self, i: int, region: Region, *more: Tensor) -> ellipsoid.Proposal:  # type: ignore[override]
+            keeps = overlaps and 1 < region.index.shape[1] <= OVERLAPS
+            return replace(super().multipliers(i, region, *more), keep_overlap=keeps)  # type: ignore[arg-type]
+
+    trial = AsReleased(points, radius, gradients, allowed, is_thorough=True)
+    return ellipsoid.propagate(points, first, radius, trial)
+
+
+def rise(
+    points: Points,
+    regions: dict[int, Region],
+    value: int,
+    rows: Tensor,
+    aim: Tensor,
+    knobs: Knobs,
+    proven: bool = True,
+) -> Rise:
+    choices = Choices(aim, value == points.output, knobs)
+    top = None if proven else smooth_top
+    return rise_of(points, regions, value, rows, choices, unchecked_top=top)
+
+
+def tuned_radii(
+    points: Points, regions: dict[int, Region], rows: Tensor, gaps: Tensor, aim: Tensor, steps: int
+) -> Tensor:
+    choices = tuned_choices(points, regions, rows, gaps, aim=aim, steps=steps)
+    return rise_of(points, regions, points.output, rows, choices).reaching(gaps)

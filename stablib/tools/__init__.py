@@ -1,0 +1,1 @@
+"""For a user's own files and ideas. They import the library, and never the replication."""

@@ -1,0 +1,126 @@
+"""Everything that an audit reads, checked against each other before any measuring starts."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stablib.experiments.dispatch import perform_all
+from stablib.experiments.jobs import Job
+from stablib.experiments.settings import Settings
+from stablib.experiments.store import chosen_folder, open_store
+from stablib.experiments.workers import choose_device
+from stablib.network.classifier import prepare
+from stablib.network.inputs import Box
+from stablib.tools.audit.models import Normalised, Subject, load_subjects
+from stablib.tools.readers.options import Options
+from stablib.tools.readers.samples import Samples, load_samples
+from stablib.training.runs import MLPRun
+
+
+@dataclass(frozen=True)
+class Case:
+    options: Options
+    subjects: list[Subject]
+    test: Samples
+    train: Samples | None
+    box: Box
+    notes: list[str]
+
+    @property
+    def out_dir(self) -> Path:
+        return chosen_folder(self.options.out_dir, "STABLIB_OUT", "reports/audit")
+
+    @property
+    def threat(self) -> dict[str, Any] | None:
+        """The settings of every attack of fixed radius; None if there is no radius."""
+        options = self.options
+        if options.epsilon is None or math.isnan(options.epsilon):
+            return None
+        names = ("epsilon", "norm", "threshold")
+        return {"box": self.box} | {name: getattr(options, name) for name in names}
+
+    @property
+    def scale(self) -> str:
+        """The caption of every figure."""
+        return (
+            f"{Path(self.options.data or '').name}: {len(self.test.x)} of {self.test.total} "
+            "samples; seed 0."
+        )
+
+
+def open_case(options: Options) -> Case:
+    if options.model is None and options.data is None:
+        options = _demonstration(options)
+    if options.model is None or options.data is None:
+        raise ValueError("an audit needs both a model and data; leave out both for a demonstration")
+    device, subjects = choose_device(options.device), load_subjects(options)
+    notes = [note for subject in subjects for note in subject.notes]
+    model, shape = subjects[0].model, subjects[0].shape
+    reading: dict[str, Any] = {"shape": shape, "options": options, "notes": notes}
+    test, train = load_samples(options.data, "test", model, **reading), None
+    if options.train_data is not None:
+        train = load_samples(options.train_data, "train", model, **reading)
+        if train.y is None or test.y is None or train.x.shape[1:] != test.x.shape[1:]:
+            raise ValueError("the gaps need labels and one shape in both --data and --train-data")
+        if train.class_names != test.class_names:
+            raise ValueError(
+                "--data and --train-data name different classes; list them with --classes"
+            )
+        if torch.equal(train.x, test.x):
+            notes.append("The training and test samples are the same, so the gaps mean nothing.")
+    parts = [test, train] if train else [test]
+    box = _box(options, parts, notes)
+    if options.epsilon is None:  # 8/255 means something for pixels only
+        options = replace(options, epsilon=8 / 255 if _are_pixels(parts) else math.nan)
+    if options.mean or options.std:
+        mean, std = _per_value(options.mean or (0,), test), _per_value(options.std or (1,), test)
+        subjects = [replace(s, model=Normalised(s.model, mean, std)) for s in subjects]
+        notes.append(
+            f"The model sees (x − {list(options.mean)}) / {list(options.std)}. Distances are in "
+            "the units of x, before that step."
+        )
+    for subject in subjects:
+        for part in parts:
+            prepare(subject.model.to(device), part.x, box, options.threshold)
+    return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)))
+
+
+def _demonstration(options: Options) -> Options:
+    """The first network of notebook 3's quick profile, trained now if need be."""
+    run = MLPRun(dataset="mnist5k", width=32, epochs=40, float64=True)
+    job = Job(run, open_store(options.store_dir), chosen_folder(None, "STABLIB_DATA", "data"))
+    perform_all([job], Settings(device=options.device))
+    if problem := job.problem():
+        raise RuntimeError(f"the example, {run}, gave no result: {problem}")
+    example = {"model": f"run:{job.entry.key}", "data": "mnist5k", "train_data": "mnist5k"}
+    return replace(options, limit=min(options.limit, 300), **example)  # type: ignore[arg-type]
+
+
+def _are_pixels(parts: list[Samples]) -> bool:
+    return all(part.picture and part.x.min() >= 0 and part.x.max() <= 1 for part in parts)
+
+
+def _box(options: Options, parts: list[Samples], notes: list[str]) -> Box:
+    box = (0.0, 1.0) if _are_pixels(parts) and options.box is None else options.box
+    if box is None or len(box) != 2:
+        notes.append("Attacks may move the values without limit; --box sets limits.")
+        return None
+    notes.append(f"Attacks keep every value within [{box[0]:g}, {box[1]:g}]; --box sets this.")
+    return box
+
+
+def _per_value(values: tuple[float, ...], samples: Samples) -> Tensor:
+    """One value for all, for each channel or for each feature, spread over a sample's shape."""
+    shape, given = samples.x.shape[1:], torch.tensor(values, dtype=torch.float32)
+    channels = (samples.picture or shape)[0]
+    if len(given) in (1, channels, math.prod(shape)):
+        return given.repeat_interleave(math.prod(shape) // len(given)).view(shape)
+    if len(given) == shape[-1] and samples.picture is None:
+        return given
+    raise ValueError(
+        f"--mean and --std take 1 value or {channels} (one a channel or feature), not {len(given)}"
+    )

@@ -1,0 +1,239 @@
+"""The measurements of an audit, and the tables that the notebook shows."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
+from stablib.bounds.result import Bound, standard_error
+from stablib.certificates.error import affordable_rows, certified_error
+from stablib.certificates.lipschitz import METHODS, chain_bound
+from stablib.certificates.norms import model_norms
+from stablib.display.exports import write_csv
+from stablib.network.classifier import margins, percentile, prepare
+from stablib.network.gradients import gradients_for
+from stablib.network.inputs import checked_labels
+from stablib.network.isolation import isolated
+from stablib.network.tracing import UnsupportedModel
+from stablib.progress import working
+from stablib.stability import Stability, measure_stability
+from stablib.tools.audit.case import Case
+from stablib.tools.audit.models import Subject
+from stablib.tools.readers.samples import Samples
+
+
+@dataclass(frozen=True)
+class ErrorShare:
+    """A bound on the robust error; without labels, on the share of predictions that can change."""
+
+    percent: float
+    samples: int
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`numbers` holds labelled tables to show. `missing` says what is absent, and why."""
+
+    name: str
+    stability: Stability
+    numbers: dict[str, dict[str, float]]
+    bounds: list[Bound]
+    missing: list[str]
+    doubts: tuple[str, ...] = ()
+    attacked: ErrorShare | None = None
+    certified: ErrorShare | None = None
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.stability.samples.get("correct", math.nan)))
+
+
+@isolated
+def examine(case: Case, subject: Subject) -> Findings:
+    test, missing = case.test, []
+    with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
+        setting: dict[str, Any] = {"box": case.box, "effort": case.options.effort}
+        found = measure_stability(
+            subject.model, test.x, test.y, threshold=case.options.threshold, **setting
+        )
+    with working(f"{subject.name}: attacks"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DoubtfulResult)
+        errors, attacked = _errors(case, subject, found)
+        gamma = _attacked_margin(case, subject, case.train or test)
+    doubts = [f"the upper bound may be too high: {doubt}" for doubt in found.doubts]
+    doubts += [str(each.message) for each in caught if each.category is DoubtfulResult]
+    scores, numbers, certified = found.samples["margin"], {"errors": errors}, None
+    numbers["margins"] = {
+        f"score gap, percentile {k}": np.percentile(scores, k) for k in (1, 5, 50)
+    }
+    if case.threat:
+        numbers["margins"]["γ: true class's lead under attack, percentile 5"] = gamma
+    else:
+        missing.append(
+            "Robust errors, the margin γ and the ARC bound: they need the radius of an attack, in "
+            "the units of these features (--epsilon)."
+        )
+    numbers["norms"], numbers["certified"], bounds = {}, {}, list[Bound]()
+    with working(f"{subject.name}: norms and the certified error"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DoubtfulResult)  # those are among the doubts already
+        absent = "Certificates, Lipschitz bounds, norm products and the ARC bound"
+        try:
+            numbers["norms"] = _lipschitz_bounds(case, subject)
+            numbers["certified"], certified = _error_bracket(case, subject, found)
+            absent = "Norm products and the ARC bound"
+            products, bounds = _norms_and_bounds(case, subject, gamma)
+            numbers["norms"] |= products
+        except UnsupportedModel as refusal:
+            missing.append(f"{absent}: {refusal}.")
+    if bounds and not gamma > 0:
+        missing.append(
+            "The ARC bounds for the ramp loss: the margin γ under attack is not positive."
+        )
+    if found.reason and numbers["norms"]:
+        missing.append(f"Certificates: {found.reason}.")
+    if found.note:
+        advice = found.note.replace("pass fewer rows, or method='local'", "lower --limit")
+        missing.append(f"The tightest certificate: {advice}.")
+    if found.not_found:
+        missing.append(
+            f"A finite upper bound on S(f): no boundary point was found for {found.not_found} "
+            "samples."
+        )
+    if test.y is None:
+        missing.append("Accuracy: the data has no labels.")
+    if case.train is None:
+        missing.append("The clean and robust gaps: no training data was given (--train-data).")
+    distinct = tuple(dict.fromkeys(doubts))
+    return Findings(subject.name, found, numbers, bounds, missing, distinct, attacked, certified)
+
+
+def _errors(
+    case: Case, subject: Subject, found: Stability
+) -> tuple[dict[str, float], ErrorShare | None]:
+    """Return the table of errors in per cent, and the attack's share of the test samples."""
+    table, threat, count = {}, case.threat, len(case.test.x)
+    if case.test.y is None:
+        if not threat:
+            return {}, None
+        predicted = torch.tensor(found.samples["predicted"].to_numpy())
+        changed = 100 * robust_error(subject.model, case.test.x, predicted, **threat)
+        return {"predictions changed by attack": changed}, ErrorShare(changed, count)
+
+    def errors_on(part: Samples) -> dict[str, float]:
+        classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
+        shares = {"clean": float((classifier.labels(x).cpu() != part.y).double().mean())}
+        if threat:
+            shares["robust"] = robust_error(subject.model, x, part.y, **threat)
+        return {kind: 100 * share for kind, share in shares.items()}
+
+    test, train = errors_on(case.test), errors_on(case.train) if case.train else {}
+    table |= {f"{kind} test error": error for kind, error in test.items()}
+    table |= {f"{kind} training error": error for kind, error in train.items()}
+    table |= {f"{kind} gap": test[kind] - train[kind] for kind in train}
+    return table, ErrorShare(test["robust"], count) if threat else None
+
+
+def _attacked_margin(case: Case, subject: Subject, part: Samples) -> float:
+    classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
+    if not (threat := case.threat) or gradients_for(classifier, x).masked:
+        return math.nan
+    y = classifier.labels(x) if part.y is None else checked_labels(part.y, x, classifier.classes)
+    attacked = pgd(subject.model, x, y, step_size=threat["epsilon"] / 4, steps=20, **threat)
+    return percentile(margins(classifier.scores_and_labels(attacked)[0], y), 5)
+
+
+def _lipschitz_bounds(case: Case, subject: Subject) -> dict[str, float]:
+    classifier, x = prepare(subject.model, case.test.x, labelled=False)
+    graph = classifier.graph(x)
+    return {f"Lipschitz bound, {m}": math.log10(chain_bound(graph, m) or 1e-300) for m in METHODS}
+
+
+def _error_bracket(
+    case: Case, subject: Subject, found: Stability
+) -> tuple[dict[str, float], ErrorShare | None]:
+    """Bracket the error on as many of the samples as can be certified in about two minutes."""
+    if not (threat := case.threat):
+        return {}, None
+    count = affordable_rows(subject.model, case.test.x, threat["norm"], seconds=120)
+    predicted = torch.tensor(found.samples["predicted"].to_numpy())
+    spread = torch.linspace(0, len(predicted) - 1, count).round().long()
+    given = case.test.x[spread], (predicted if case.test.y is None else case.test.y)[spread]
+    least, most = (
+        100 * bound(subject.model, *given, **threat) for bound in (robust_error, certified_error)
+    )
+    table = {"samples": count, "witnessed: at least": least, "proven: at most": most}
+    return table, ErrorShare(most, count)
+
+
+def _norms_and_bounds(
+    case: Case, subject: Subject, gamma: float
+) -> tuple[dict[str, float], list[Bound]]:
+    part, p = case.train or case.test, 2 if case.options.norm == "l2" else math.inf
+    norms = model_norms(subject.model, part.x)
+    powers = {
+        f"norm product, {k}": norms.log_product(k) / math.log(10) for k in ("frobenius", "1,inf")
+    }
+    if not case.threat:
+        return powers, []
+    setting: dict[str, Any] = {"n": part.total, "epsilon": case.options.epsilon, "p": p}
+    ramp = norms.bounds(gamma=gamma, **setting)[:5] if gamma > 0 else []
+    return powers, [norms.theorem_5(**setting), *ramp]
+
+
+def side_by_side(
+    findings: Sequence[Findings], column: Callable[[Findings], dict[str, Any]]
+) -> pd.DataFrame:
+    """A row for each quantity and a column for each model."""
+    return pd.DataFrame({f.name: column(f) for f in findings}).rename_axis("quantity").reset_index()
+
+
+def per_class(case: Case, findings: Findings) -> pd.DataFrame:
+    """The bracket for each true class, or each predicted one, the least stable first."""
+    samples = findings.stability.samples
+    rows = [
+        {"class": case.test.class_names[index], "number": index, "samples": len(part)}
+        | ({"accuracy": part["correct"].mean()} if "correct" in part else {})
+        | {"lower": part["lower"].mean(), "± lower": standard_error(part["lower"])}
+        | {"upper": part["upper"].mean(), "± upper": standard_error(part["upper"])}
+        for index, part in samples.groupby("label" if "label" in samples else "predicted")
+    ]
+    return pd.DataFrame(rows).sort_values("upper", kind="stable")
+
+
+def chance_warning(case: Case, findings: Findings) -> str | None:
+    """Chance is the larger of a blind guess and always naming the commonest label."""
+    if case.test.y is None:
+        return None
+    shares, classes = case.test.y.bincount() / len(case.test.y), len(case.test.class_names)
+    predicted = findings.stability.samples["predicted"].value_counts(normalize=True)
+    by_luck = sum(float(share) * predicted.get(k, 0) for k, share in enumerate(shares))
+    chance = max(1 / classes, by_luck)
+    if findings.accuracy > chance + 0.15 * (1 - chance) or findings.accuracy == 1:
+        return None
+    return (
+        f"Warning: the accuracy of {findings.name} is {findings.accuracy:.1%}, near chance "
+        f"({chance:.1%}). The data may be scaled or ordered differently than in training: check "
+        "--scale, --mean, --std, --layout and --classes, and that the weights are the trained ones."
+    )
+
+
+def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
+    table, names = findings.stability.samples.copy(), dict(enumerate(case.test.class_names))
+    for column in ("predicted", "boundary_class", "label"):
+        if column in table:
+            table[f"{column}_name"] = table[column].map(names).fillna("")
+    table.insert(0, "sample", case.test.rows)
+    if case.test.files:
+        table.insert(1, "file", case.test.files)
+    return table.assign(model=findings.name)
+
+
+def write_samples(case: Case, findings: Sequence[Findings]) -> None:
+    table = pd.concat(sample_table(case, each) for each in findings)
+    write_csv(case.out_dir / "samples.csv", table)

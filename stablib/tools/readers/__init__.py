@@ -1,0 +1,1 @@
+"""A user's data and weights, read from their files."""

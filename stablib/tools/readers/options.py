@@ -1,0 +1,76 @@
+"""The parameters of notebook 7, which are also the flags of `stablib audit`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt
+
+from stablib.experiments.settings import injected_names, names_of, overridden, reject_unknown
+
+MEMORY_LIMIT = 4 * 2**30  # bytes of decoded data
+
+
+def _fraction(value: Any) -> Any:
+    try:
+        return float(Fraction(value)) if isinstance(value, str) else value
+    except ZeroDivisionError as error:
+        raise ValueError("division by zero") from error
+
+
+Positive = Annotated[FiniteFloat, Field(gt=0), BeforeValidator(_fraction)]
+Text = Annotated[str, BeforeValidator(str)]
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/audit.md explains each."""
+
+    model: str | None = None
+    weights: tuple[str, ...] = ()
+    data: str | None = None
+    train_data: str | None = None
+    limit: PositiveInt = 1000
+    box: tuple[FiniteFloat, FiniteFloat] | tuple[Literal["none"]] | None = None
+    mean: tuple[FiniteFloat, ...] = ()
+    std: tuple[Positive, ...] = ()
+    epsilon: Positive | None = None
+    norm: Literal["linf", "l2"] = "linf"
+    effort: Literal["low", "default", "high"] = "default"
+    scale: Positive | None = None
+    layout: Literal["nchw", "nhwc"] | None = None
+    shape: tuple[PositiveInt, ...] = ()
+    resize: PositiveInt | None = None
+    keys: Annotated[tuple[Text, ...], Field(max_length=2)] = ()
+    label_column: Text | None = None
+    ignore_columns: tuple[Text, ...] = ()
+    decimal: Literal[".", ","] | None = None
+    classes: tuple[Text, ...] = ()
+    no_labels: bool = False
+    device: str = "auto"
+    data_dir: str | None = None
+    out_dir: str | None = None
+    store_dir: str | None = None
+    threshold: FiniteFloat | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    background: Literal["white", "black"] | None = None
+    weights_key: Text | None = None
+
+
+def read_options(values: Mapping[str, Any]) -> Options:
+    reject_unknown(injected_names(values), names_of(Options))
+    return overridden(Options(), values)
+
+
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+
+
+def check_size(size: float, what: str, remedy: str) -> None:
+    if size > MEMORY_LIMIT:
+        raise ValueError(
+            f"{what} would take {size / 2**30:.1f} GiB of memory, over the limit of "
+            f"{MEMORY_LIMIT / 2**30:g} GiB. {remedy}"
+        )

@@ -1,0 +1,160 @@
+"""Weights from the checkpoints that people have, without running any pickled code."""
+
+import argparse
+import pickle
+import shlex
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any, cast
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
+SCALAR, ARRAY = (cast(Any, each.__reduce__()[0]) for each in (np.float64(0), np.zeros(0)))
+# Plain data that training scripts save beside their weights. None of it can run code.
+HARMLESS: list[Any] = [
+    *(argparse.Namespace, np.dtype, np.ndarray, *{type(np.dtype(c)) for c in "?BbHhIiLlQqefdSU"}),
+    *(
+        (f, f"numpy.{core}.multiarray.{f.__name__}")
+        for f in (SCALAR, ARRAY)
+        for core in ("core", "_core")
+    ),
+    *(
+        (PurePath, f"pathlib{sub}.{kind}Path")
+        for sub in ("", "._local")
+        for kind in ("Posix", "Windows")
+    ),
+]
+
+
+class PickledCode(ValueError):
+    pass
+
+
+def load_without_code(path: Path) -> Any:
+    """The contents of a .safetensors file, or of anything that `torch.save` wrote."""
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}; check the path")
+    with path.open("rb") as file:
+        start = file.read(2)
+    if path.suffix.lower() == ".onnx":
+        raise ValueError(
+            f"{path} is an ONNX file, and the audit needs a PyTorch model for its gradients. Pass "
+            "the model's code and weights, or save it with torch.export.save as a .pt2 file."
+        )
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (start[0] == 0x80 or start == b"PK"):
+            raise PickledCode(
+                f"{path} holds pickled Python objects, which could run code"
+            ) from None
+        cause = str(error).splitlines()[0][:120] if str(error) else type(error).__name__
+        raise ValueError(
+            f"{path} is damaged, or was not written by torch.save or safetensors ({cause}). "
+            "Save or copy it again."
+        ) from None
+
+
+def archive_holds(path: Path, ending: str) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(ending) for name in archive.namelist())
+
+
+def read_checkpoint(path: Path) -> Any:
+    loader = "torch.load(sys.argv[1], 'cpu', weights_only=False)"
+    try:
+        if archive_holds(path, "/constants.pkl"):
+            loader = "torch.jit.load(sys.argv[1], 'cpu')"
+            raise PickledCode(f"{path} is a TorchScript program, which could run code")
+        return load_without_code(path)
+    except PickledCode as error:
+        script = (
+            f"import sys, torch; m = {loader}; "
+            "f = lambda v: {k: f(w) for k, w in v.items()} if isinstance(v, dict) else "
+            "v.state_dict() if isinstance(v, torch.nn.Module) else v if torch.is_tensor(v) else 0; "
+            "torch.save(f(m), sys.argv[2])"
+        )
+        files = shlex.join([str(path), str(path.with_name(f"{path.stem}_weights.pt"))])
+        raise ValueError(
+            f"{error}, so it is refused. If you trust it, convert it to plain weights, in the "
+            f'folder of its code, and pass the new file:\npython -c "{script}" {files}'
+        ) from None
+
+
+def load_weights(
+    model: nn.Module, checkpoint: Any, source: str, key: str | None = None
+) -> list[str]:
+    """Find the model's weights in a checkpoint and load them. Returns notes on where they were."""
+    wanted = {_plain(name): name for name in model.state_dict()}
+    found = [
+        (sum(prefix + name in tensors for name in wanted), where, prefix, tensors)
+        for where, tensors in _tensor_dictionaries(checkpoint)
+        for prefix in _prefixes(tensors, wanted)
+    ]
+    if not found:
+        raise ValueError(f"{source} holds no named tensors; save model.state_dict() in it")
+    most = max(count for count, *_ in found)
+    fitting = {f"{w}/{p}".strip("/.") or "/": (p, t) for count, w, p, t in found if count == most}
+    if (key := key or next(iter(fitting))) not in fitting:
+        raise ValueError(f"{source} has no weights at {key!r}; --weights-key takes {list(fitting)}")
+    prefix, tensors = fitting.pop(key)
+    given = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    state = model.state_dict()
+    missing = [n for n in wanted if n not in given and not n.endswith("num_batches_tracked")]
+    extra = [n for n in given if n not in wanted and not n.endswith("num_batches_tracked")]
+    misshapen = [
+        f"{n} ({tuple(given[n].shape)}, not {tuple(state[wanted[n]].shape)})"
+        for n in wanted
+        if n in given and given[n].shape != state[wanted[n]].shape
+    ]
+    problems = {"lacks": missing, "has the wrong shape for": misshapen, "has no place for": extra}
+    if missing or misshapen or extra:
+        listed = [f"{kind} {_some(names)}" for kind, names in problems.items() if names]
+        raise ValueError(
+            f"{source} does not fit the model: it {', and '.join(listed)}. Check that --model "
+            "builds the architecture that was trained."
+        )
+    model.load_state_dict(state | {wanted[n]: t for n, t in given.items() if n in wanted})
+    others = f", and not those at {list(fitting)}; --weights-key chooses" if fitting else ""
+    if key == "/" and not others:
+        return []
+    return [f"The weights of {source} are those at {key!r}{others}."]
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # torch.compile inserts this at any depth
+
+
+def _tensor_dictionaries(value: Any, where: str = "") -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Every dictionary of tensors in a checkpoint, with those under the usual keys first."""
+    if isinstance(value, Mapping):
+        if tensors := {_plain(str(k)): v for k, v in value.items() if isinstance(v, Tensor)}:
+            yield where, tensors
+        for key in sorted(value, key=lambda key: key not in USUAL_KEYS):
+            yield from _tensor_dictionaries(value[key], f"{where}/{key}".lstrip("/"))
+
+
+def _prefixes(tensors: Mapping[str, Tensor], wanted: Mapping[str, str]) -> list[str]:
+    starts = Counter(
+        name[:cut]
+        for name in tensors
+        for cut in range(1, len(name))
+        if name[cut - 1] == "." and name[cut:] in wanted
+    )
+    return ["", *sorted(starts, key=lambda prefix: (-starts[prefix], "ema" in prefix))[:3]]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

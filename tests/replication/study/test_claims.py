@@ -1,0 +1,264 @@
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+
+from stablib.experiments.intervals import seed_interval
+from stablib.replication.study.claims import claims_table
+from stablib.replication.study.predictors import PREDICTORS, correlations
+
+SHARED = {"dataset": "toy", "status": "done", "n": 10, "result": "#0"}
+MLP = {"depth": 4, "width": 128, "split": "test", "sharpness": "none", "fit": 0.995}
+VGG = {"dataset": "CIFAR-10", "depth": 11, "width": 1, "weight_decay": 5e-4, "lr": 0.1, "tau": 4.2}
+VGG |= {"log10_frobenius": 5, "log10_one_inf": 6, "clean_margin_5": 10, "robust_margin_5": 0.1}
+VGG |= {"clean_gap": 0.1, "robust_gap": 0.3, "clean_train_error": 0, "robust_train_error": 0}
+VGG |= {"clean_test_error": 0.1, "robust_test_error": 0.3}
+W, PRODUCT = "W_adv > W_std", "Adversarial training gives a larger norm product"
+
+
+def judged(tmp_path, name, rows):
+    pd.DataFrame([SHARED | row for row in rows]).to_csv(tmp_path / f"{name}.csv", index=False)
+    return claims_table(tmp_path).set_index("claim")
+
+
+def pairs(adversarial=lambda seed: {}, **both):
+    return [
+        VGG | both | {"seed": seed, "training": training} | own
+        for seed in range(3)
+        for training, own in (("standard", {}), ("adversarial", adversarial(seed)))
+    ]
+
+
+def widths(powers, **changes):
+    return [
+        MLP
+        | {"bound": bound, "seed": seed, "width": width, "test_accuracy": 1 - 1 / width}
+        | {"mean": np.log2(width / 64) ** power + 1, **changes}
+        for bound, (seed, power), width in product(
+            ("attack", "co-stability"), enumerate(powers), (128, 256, 512, 1024, 2048)
+        )
+    ]
+
+
+def test_the_interval_is_students():
+    assert seed_interval(pd.Series([1, 2, 3, np.nan])) == approx((2, 2 - 2.484138, 2 + 2.484138))
+    assert np.isnan(seed_interval(pd.Series([1.0]))[1])
+
+
+@pytest.mark.parametrize(
+    ("powers", "verdict"),
+    [
+        ([0.5, 0.55, 0.6], "supported"),
+        ([-0.5, -0.55, -0.6], "contradicted"),
+        ([0.5, -0.5, 0.6], "inconclusive"),
+        ([0.5], "inconclusive"),
+    ],
+)
+def test_trends_with_width(tmp_path, powers, verdict):
+    claims = judged(tmp_path, "stability", widths(powers))
+    verdicts = claims["verdict"]
+    assert not (claims.loc["S(f) rises with test accuracy", ["low", "high"]].abs() > 1).any()
+    assert verdicts["S(f) rises with width"] == verdicts["S(f) rises with test accuracy"] == verdict
+    assert (verdicts["S(f) saturates"] == "supported") == (verdict == "supported")
+
+
+def test_a_correlations_interval_is_fishers(tmp_path):
+    rows = widths([0.5, 1, 2])
+    table = pd.DataFrame(rows).query("bound == 'attack'").groupby("seed")
+    z = [np.arctanh(np.corrcoef(np.log(t["mean"]), t["test_accuracy"])[0, 1]) for _, t in table]
+    half = 4.302653 * np.std(z, ddof=1) / np.sqrt(3)
+    claim = judged(tmp_path, "stability", rows).loc["S(f) rises with test accuracy"]
+    assert list(claim[["low", "high"]]) == approx(np.tanh(np.mean(z) + np.array([-half, half])))
+
+
+@pytest.mark.parametrize(("unresolved", "verdict"), [(0.1, "supported"), (0.9, "not tested")])
+def test_the_protocol_tests_nothing_if_it_mostly_reports_its_cap(tmp_path, unresolved, verdict):
+    rows = [row | {"capped": row["mean"]} for row in widths([1, 1.1], unresolved=unresolved)]
+    for table, radii in (("radius_grid", "short"), ("radius_grid_full", "full")):
+        verdicts = judged(tmp_path, table, rows)["verdict"]
+        for claim in ("rises with width", "rises with test accuracy"):
+            assert verdicts[f"S(f) on the {radii} version's radii {claim}"] == verdict
+
+
+def test_saturation_is_the_bend_of_a_parabola_through_all_five_widths(tmp_path):
+    def bent(row):
+        x = np.log2(row["width"] / 128)
+        return row | {"mean": np.exp((20 * x - (1 + row["seed"]) * x**2) / 100)}
+
+    rows = list(map(bent, widths([1, 1, 1])))
+    claim = judged(tmp_path, "stability", rows).loc["S(f) saturates"]
+    assert [claim["ours"], claim["low"]] == approx([4, 4 - 2 * 2.484138])
+    fewer = judged(tmp_path, "stability", [row for row in rows if row["width"] < 2048])
+    assert "needs 5 values of width" in fewer.loc["S(f) saturates", "reason"]
+
+
+def test_a_measure_that_ends_below_its_start_does_not_saturate(tmp_path):
+    def falling(row):
+        x = np.log2(row["width"] / 128)
+        return row | {"mean": np.exp((3 * x - (4 + row["seed"] / 10) * x**2) / 100)}
+
+    claim = judged(tmp_path, "stability", list(map(falling, widths([1, 1, 1]))))
+    assert claim.loc["S(f) saturates", "verdict"] == "inconclusive"
+    assert np.isnan(claim.loc["S(f) saturates", "ours"])
+
+
+def test_each_further_experiment_has_its_own_rows(tmp_path):
+    rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
+    steps = [row for row in widths(rising, network="Heaviside MLP") if row["bound"] == "attack"]
+    judged(tmp_path, "networks", steps + widths(falling, network="CNN"))
+    judged(tmp_path, "high_effort", [row | {"high": 1 / row["mean"]} for row in widths(rising)])
+    claims = judged(tmp_path, "fixed_epochs", widths(rising))
+    assert set(claims["role"]) == {"exploratory"}
+    assert claims.set_index("architecture", append=True)["verdict"].to_dict() == {
+        ("S(f) at high effort rises with width", "MLP of depth 4"): "contradicted",
+        ("S(f) at fixed epochs rises with width", "MLP of depth 4"): "supported",
+        ("Normalised co-stability at fixed epochs rises with width", "MLP of depth 4"): "supported",
+        ("S(f) rises with width", "Heaviside MLP of depth 4"): "supported",
+        ("S(f) rises with width", "CNN of depth 4"): "contradicted",
+        ("Normalised co-stability rises with width", "CNN of depth 4"): "contradicted",
+    }
+
+
+@pytest.mark.parametrize(("margin", "verdict"), [(0, "supported"), (9, "contradicted")])
+def test_the_norms_predict_through_w_and_not_the_product_alone(tmp_path, margin, verdict):
+    rows = [
+        row | {"log10_frobenius": row["mean"], "gamma": row["width"] ** margin * 1.0}
+        for row in widths([0.5, 0.51, 0.52])
+    ]
+    assert list(judged(tmp_path, "weight_norms", rows)["verdict"]) == [verdict]
+
+
+def test_a_predictor_can_rise_with_accuracy_across_widths_and_fall_within_them():
+    runs = pd.DataFrame(product((1, 2, 3), range(4)), columns=["width", "seed"])
+    runs["test_accuracy"] = 10 * runs["width"] + runs["seed"]
+    runs[list(PREDICTORS)] = 0.0
+    runs["W"] = 10 * runs["width"] ** 2 + runs["seed"].map({0: 3, 1: 1, 2: 2, 3: 0})
+    found = correlations(runs).set_index("predictor").loc["W"]
+    assert found["across"][0] == approx(np.corrcoef([1, 2, 3], [1, 4, 9])[0, 1])
+    half = 1.959964 / np.sqrt(12 - 3 - 2)
+    assert found["within"] == approx(np.tanh(np.arctanh(-0.8) + np.array([0, -half, half])))
+
+
+def test_the_certificate_and_the_other_reading_of_batch_norm_have_their_own_rows(tmp_path):
+    rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
+    judged(tmp_path, "stability", widths(rising) + widths(falling, bound="local"))
+    rows = widths(rising, reading="folded") + widths(falling, reading="left out")
+    verdicts = judged(tmp_path, "batch_norm", rows)["verdict"]
+    assert verdicts["S(f) rises with width"] == "supported"
+    assert verdicts["Certified S(f) rises with width"] == "contradicted"
+    assert verdicts["Co-stability without BatchNorm in L rises with width"] == "contradicted"
+
+
+def test_each_depth_has_its_own_verdict_and_must_fit(tmp_path):
+    rising, falling = [0.5, 0.51, 0.52], [-0.5, -0.51, -0.52]
+    rows = widths(rising) + widths(falling, depth=8) + widths(rising, depth=2, fit=0.9)
+    rows = [row | {"dataset": "MNIST"} for row in rows]
+    claims = judged(tmp_path, "stability", rows).loc["S(f) rises with width"]
+    assert claims[["architecture", "role", "verdict"]].to_numpy().tolist() == [
+        ["MLP of depth 4", "primary", "supported"],
+        ["MLP of depth 8", "exploratory", "contradicted"],
+        ["MLP of depth 2", "exploratory", "not tested"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spread", "verdict"), [(0.01, "supported"), (1, "inconclusive"), (100, "contradicted")]
+)
+def test_sam_and_variance(tmp_path, spread, verdict):
+    rows = [
+        MLP | {"bound": "co-stability", "seed": seed, "sharpness": name, "mean": seed * scale}
+        for seed, (name, scale) in product(range(3), (("none", 1), ("sam", spread)))
+    ]
+    (claim,) = judged(tmp_path, "stability_sam", rows).itertuples()
+    assert claim.verdict == verdict and claim.ours == approx(-2 * np.log(spread), abs=1e-9)
+
+
+def test_the_product_and_both_readings_of_the_margin_are_kept_apart(tmp_path):
+    rows = pairs(lambda seed: {"log10_frobenius": 5.3 + (seed - 1) / 1000, "clean_margin_5": 100})
+    claims = judged(tmp_path, "vgg_runs", rows).loc[[PRODUCT, W, f"{W}, with clean margins"]]
+    assert claims["ours"].tolist() == approx([0.3, 2.3, -0.7])
+    assert claims["verdict"].tolist() == ["supported", "supported", "contradicted"]
+    assert claims["paper_value"].iloc[0].startswith("1.1")
+
+
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [
+        (pairs(tau=3.9), "6 of 6 runs lack τ ≥ 4"),
+        (pairs(lambda seed: {"robust_margin_5": seed - 0.5}), "1 of 6 runs lack a fit"),
+        (
+            pairs(lambda seed: {} if seed else {"status": "diverged", "robust_margin_5": None}),
+            "1 of 6 runs lack a fit",
+        ),
+        (pairs(lambda seed: {"status": "unfinished"}), "2 values of training"),
+    ],
+)
+def test_runs_outside_the_regime_test_nothing(tmp_path, rows, reason):
+    claim = judged(tmp_path, "vgg_runs", rows).loc[W]
+    assert (
+        claim["verdict"] == "not tested" and reason in claim["reason"] and np.isnan(claim["ours"])
+    )
+
+
+def test_primary_claims_are_corrected_for_their_number(tmp_path):
+    def larger(seed):
+        return {"log10_frobenius": 5.3 + (seed - 1) / 10}
+
+    claims = judged(tmp_path, "vgg_runs", pairs(larger) + pairs(larger, depth=13))
+    primary, exploratory = claims.loc[PRODUCT].itertuples()
+    assert (claims["role"] == "primary").sum() == 3 and primary.level == approx(1 - 0.05 / 3)
+    assert (primary.verdict, exploratory.verdict) == ("inconclusive", "supported")
+    assert primary.high - primary.ours == approx(7.648804 * 0.1 / np.sqrt(3))
+
+
+def test_w_is_set_against_the_gap_at_equal_n(tmp_path):
+    def model(k, **sizes):
+        return pairs(lambda s: {"log10_frobenius": k, "robust_gap": k * (0.1 + s / 1e3)}, **sizes)
+
+    rows = model(5) + model(7, depth=13) + pairs(lambda seed: {"log10_frobenius": 20}, n=99)
+    claim = judged(tmp_path, "vgg_runs", rows).loc["Across depths, W goes with the robust gap"]
+    assert claim["verdict"] == "supported" and claim["ours"] == approx(10.1)
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.9, "supported"), (0.0, "not tested")])
+def test_a_claim_about_failed_training_needs_a_failure(tmp_path, error, verdict):
+    def outcome(seed):
+        return {"clean_train_error": error + seed / 1000, "log10_frobenius": 6 + seed / 100}
+
+    verdicts = judged(tmp_path, "decay_runs", pairs(outcome, weight_decay=0.01, tau=84))["verdict"]
+    assert verdicts.filter(like="still has the larger norms").tolist() == [verdict]
+    assert verdicts.filter(like="collapses").item() == ("supported" if error else "contradicted")
+
+
+@pytest.mark.parametrize(("tau", "verdict"), [(8, "not tested"), (84, "contradicted")])
+def test_a_threshold_of_decay_needs_the_papers_schedule(tmp_path, tau, verdict):
+    verdicts = judged(tmp_path, "decay_runs", pairs(weight_decay=0.01, tau=tau))["verdict"]
+    assert verdicts["From decay 0.006 the robust margin is negative"] == verdict
+    assert verdicts["From decay 0.009 adversarial training collapses"] == verdict
+
+
+def test_a_collapsed_run_does_not_count_as_a_narrow_gap(tmp_path):
+    def outcome(gap, error=0.0):
+        return lambda seed: {"robust_gap": gap * (1 + seed / 100), "clean_train_error": error}
+
+    rows = pairs(outcome(0.5), weight_decay=1e-3) + pairs(outcome(0.6), weight_decay=3e-3)
+    rows += pairs(outcome(0.0, error=0.9), weight_decay=9e-3)
+    claims = judged(tmp_path, "decay_runs", rows)
+    assert claims.loc["Weight decay narrows the robust gap", "verdict"] == "contradicted"
+    assert claims["ours"].filter(like="narrowest").item() == approx(-10.1)
+
+
+def test_a_smaller_size_does_not_stand_in_for_an_unfinished_headline(tmp_path):
+    rows = pairs() + pairs(n=99, status="new")
+    assert judged(tmp_path, "vgg_runs", rows).loc[W, "reason"] == "none of its runs is finished"
+
+
+def test_the_published_claims_follow_from_the_published_tables():
+    report = Path(__file__).parents[3] / "reports" / "cpu"
+    published, computed = pd.read_csv(report / "claims.csv"), claims_table(report / "tables")
+    assert len(published) >= 12
+    published = published.fillna({"reason": ""})
+    pd.testing.assert_frame_equal(published, computed, check_dtype=False, rtol=1e-4)

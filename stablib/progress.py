@@ -15,6 +15,7 @@ PREFIX = "[stablib] "  # marks the lines that reports and output checks leave ou
 
 
 def say(message: str) -> None:
+    """Write a line of progress to the terminal."""
     # A Jupyter kernel copies descriptor 2 to the cell and to its terminal; sys.stderr would reach
     # the cell only. Worker processes inherit the descriptor too.
     with suppress(OSError):

@@ -12,7 +12,7 @@ from stablib.certificates.core import ellipsoid
 from stablib.certificates.core.backward import Points
 from stablib.certificates.core.cube import Crown
 from stablib.certificates.core.energy import Rise, rise_of
-from stablib.certificates.core.generators import Generators
+from stablib.certificates.core.generators import Blocks, Generators
 from stablib.certificates.core.matrices import confirmed_top
 from stablib.certificates.core.sectors import Region
 from stablib.certificates.tuning.adam import adam
@@ -103,9 +103,11 @@ def enclose(
         def to_narrow(self, i: int, reach: Tensor, regions: dict[int, Region]) -> Tensor | None:
             return super().to_narrow(i, reach, regions) if refine else None
 
-        def multipliers(self, i: int, region: Region, *more: Tensor) -> ellipsoid.Proposal:  # type: ignore[override]
+        def multipliers(
+            self, i: int, region: Region, blocks: Blocks, columns: Tensor
+        ) -> ellipsoid.Proposal:
             keeps = overlaps and 1 < region.index.shape[1] <= OVERLAPS
-            return replace(super().multipliers(i, region, *more), keep_overlap=keeps)  # type: ignore[arg-type]
+            return replace(super().multipliers(i, region, blocks, columns), keep_overlap=keeps)
 
     trial = AsReleased(points, radius, gradients, allowed, is_thorough=True)
     return ellipsoid.propagate(points, first, radius, trial)

@@ -119,3 +119,16 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+DISTANCES = torch.tensor([0.03, 0.07, 0.15, 0.35])
+
+
+def wall(*middle):
+    """Class 1 lies beyond x₁ = ½, and the samples lie at DISTANCES from it."""
+    model = nn.Sequential(nn.Linear(2, 1), *middle, nn.Linear(1, 2)).requires_grad_(False)
+    model[0].weight[:], model[0].bias[:] = torch.tensor([[3.0, 0]]), -1.5
+    model[-1].weight[:] = torch.tensor([[-1.0], [1.0]])
+    model[-1].bias[:] = torch.tensor([1.0 * bool(middle), 0])
+    split = Split(torch.stack([0.5 + DISTANCES, 0.5 + 0 * DISTANCES], 1), torch.ones(4).long())
+    return model.eval(), Data("wall", split, split, 2)

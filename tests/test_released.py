@@ -1,7 +1,9 @@
 """What was written against a release keeps working. Never rewrite the files in tests/released."""
 
 import importlib
+import inspect
 import json
+import operator
 import pickle
 import shutil
 import subprocess
@@ -10,20 +12,89 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
+from helpers import relu_net
 from stablib.report.runner import notebook_path
 from stablib.study.claims import claims_table
 
+import stablib
+from stablib.certificates.proof import Proof
+from stablib.certificates.radius import certificates
+from stablib.experiments.fingerprint import fingerprint
+from stablib.network.classifier import prepare
+
 RELEASED = Path(__file__).parent / "released" / "1"
-NAMES = json.loads((RELEASED / "names.json").read_text())
+NAMES = [
+    item
+    for path in sorted(RELEASED.parent.glob("*/names.json"))
+    for item in json.loads(path.read_text()).items()
+]
+CALLS = json.loads((RELEASED.parent / "2" / "calls.json").read_text())
+quietly = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-@pytest.mark.parametrize("path", NAMES)
-def test_every_released_name_imports(path):
+@quietly
+@pytest.mark.parametrize(("path", "names"), NAMES, ids=[path for path, _ in NAMES])
+def test_every_released_name_imports(path, names):
     module, starred = importlib.import_module(path), {}
     exec(f"from {path} import *", starred)
-    assert [name for name in NAMES[path].split() if not hasattr(module, name)] == []
-    assert set(NAMES[path].split()) <= starred.keys()
+    assert [name for name in names.split() if not hasattr(module, name)] == []
+    assert set(names.split()) <= starred.keys()
     assert not hasattr(module, "no_such_name")
+
+
+@quietly
+def test_every_released_call_is_accepted_by_position_and_by_name():
+    for where, listed in CALLS.items():
+        path, name = where.split(":")
+        value = operator.attrgetter(name)(importlib.import_module(path))
+        if listed is not None:
+            signature = inspect.signature(value)
+            given = [key for key in signature.parameters if key != "self"]
+            positional = listed.partition("*")[0].split()
+            renamed = [key.replace("brisk", "light_tuning") for key in positional]
+            assert given[: len(positional)] == renamed, where
+            signature.bind_partial(*positional)
+            signature.bind_partial(**dict.fromkeys(listed.replace("*", "").split()))
+
+
+def test_retired_helpers_warn_and_still_prove():
+    model, x = relu_net((5, 12, 12, 3)).double(), torch.rand(3, 5).double()
+    classifier, _ = prepare(model, x)
+    with pytest.deprecated_call(match="brisk is now called light_tuning"):
+        old = certificates(classifier, x, ["local"], brisk=True)["local"]
+    with pytest.deprecated_call(match="by keyword"):
+        assert torch.equal(certificates(classifier, x, ["local"], "l2", None, True)["local"], old)
+    with pytest.deprecated_call():
+        from stablib.certificates.branching import proven
+        from stablib.certificates.cube import Cube
+        from stablib.certificates.ellipsoid import enclose, first_generators
+        from stablib.certificates.energy import rise, tuned_radii
+        from stablib.certificates.forecast import Forecast
+
+        proof = Proof.of(classifier, x, None)
+        points = proof.points(slice(None))
+        gradients = Forecast.of(points.rough).gradients
+    upper = stablib.boundary_distance(model, x).distance
+    found = enclose(
+        points, first_generators(proof.points(slice(1))), old, gradients, None, None, True
+    )
+    rows, aim = points.rivals(torch.arange(2).expand(3, 2)), old[:, None].expand(3, 2)
+    untuned = rise(points, found.regions, points.output, rows, aim, {}).reaching(points.gaps)
+    for radii in (untuned, tuned_radii(points, found.regions, rows, points.gaps, aim, 6)):
+        assert (old / 2 < radii.amin(1)).all() and (radii.amin(1).minimum(old) <= upper).all()
+    assert proven(Cube.of(points, old / 10), points.gaps, 8).all()
+    assert not proven(Cube.of(points, upper), points.gaps, 8).any()
+
+
+def test_a_users_function_keeps_the_fingerprint_that_its_results_are_stored_under():
+    from stablib.study import measurements
+
+    from stablib.training.models import mlp
+
+    # Code differs between releases of Python, so these are the things that code may read.
+    read = [measurements, measurements.accuracies, mlp]
+    assert fingerprint(read) == "763ca2954da5b3e2"
 
 
 def test_old_paths_lead_to_the_same_objects():
@@ -34,6 +105,13 @@ from stablib import specs, training
 import stablib.store
 assert specs is stablib.training.runs and training.Trainer is training.loop.Trainer
 assert stablib.store.__name__ == stablib.store.__spec__.name == "stablib.experiments.store"
+assert "local" in stablib.certificates.METHODS and "local" not in stablib.lipschitz.METHODS
+assert stablib.certificates.ball.ball_radius is stablib.certificates.local.ball_radius
+from stablib.lab import plots, session
+from stablib.audit import options
+import stablib.report.overview.norms
+assert plots is stablib.display.plots and session.open_lab is open_lab
+assert options.Options.__module__ == "stablib.tools.readers.options"
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert pickle.loads(b"cstablib.specs\nMLPRun\n.").kind == "mlp"

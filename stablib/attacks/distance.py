@@ -116,8 +116,12 @@ def witnesses(
     seed: int = 0,
     max_queries: int | None = None,
     starts: Any = None,
+    recheck: bool = True,
 ) -> BoundaryDistance:
-    """`boundary_distance`, for a model and rows that have been checked."""
+    """Do the work of `boundary_distance`, for a model and rows that have been checked.
+
+    Without `recheck`, no row is searched again at high effort.
+    """
     check_norm(norm)
     if effort not in EFFORTS:
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
@@ -140,7 +144,7 @@ def witnesses(
         )
     rows = torch.arange(len(x), device=x.device)
     points, checked, nearer = search(rows, effort), rows[:0], math.nan
-    if effort != "high" and max_queries is None:
+    if recheck and effort != "high" and max_queries is None:
         count = min(len(x), _MOST_CHECKED, _LEAST_CHECKED + len(x) // _ROWS_FOR_A_CHECK)
         checked = rows[(2 * rows[:count] + 1) * len(x) // (2 * count)]
         before, own = points[checked], task.x[checked]

@@ -41,6 +41,7 @@ VARIABLES |= {"rule"}
 
 
 def use_theme() -> None:
+    """Give Matplotlib the look that all our figures share."""
     sns.set_theme(style="whitegrid", palette="colorblind", font="DejaVu Sans", font_scale=0.9)
     plt.rcParams.update(
         {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92"}
@@ -196,6 +197,7 @@ def state(sentence: str, warning: bool = False) -> None:
 
 
 def itemise(sentences: Sequence[str]) -> None:
+    """Display sentences as a list. They stay plain text."""
     markup = "".join(f"<li>{html.escape(sentence)}</li>" for sentence in sentences)
     display({"text/html": f"<ul>{markup}</ul>", "text/plain": "\n".join(sentences)}, raw=True)
 
@@ -216,6 +218,8 @@ def over_seeds(
 
 
 def verdicts(claims: Sequence[Claim]) -> None:
+    """Display a table of claims, each with the paper's value, ours and the verdict."""
+
     def row(claim: Claim) -> dict[str, str]:
         ours = digits(claim.ours)
         if math.isfinite(claim.low):

@@ -115,6 +115,7 @@ class Store:
 
 
 def open_store(folder: str | Path | None = None, create: bool = True) -> Store:
+    """Open the run store in this folder, or else in `$STABLIB_STORE` or `runs`."""
     folder = chosen_folder(folder, "STABLIB_STORE", "runs")
     marker = read_json(folder / "store.json")
     if create:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -43,6 +43,8 @@ COPIES = {"contiguous", "clone", "detach", "to", "cpu", "float", "double", "type
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_dropout"}
 ARITHMETIC = {"add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "neg"}
 DIVISIONS = {"div", "truediv", "itruediv", "idiv", "true_divide"}
+# Keywords that change no value. The recorder sees the shape and the type of each result itself.
+_HARMLESS = ("inplace", "keepdims", "return_indices", "_stacklevel")
 _WINDOW = {"kernel_size": 0, "stride": (), "padding": 0}
 _SPATIAL: dict[str, dict[str, Any]] = {
     "conv": {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
@@ -79,11 +81,21 @@ class Call:
         return tuple(self.result.shape[1:])
 
     def given(self, **defaults: Any) -> list[Any]:
-        """The arguments after the first, which must be the only input."""
-        if len(self.inputs) > 1 or not self.args or self.args[0] is not self.inputs[0]:
-            raise UnsupportedModel(UNKNOWN)
+        """Return the arguments after the first, which must be the only input.
+
+        Any argument that has no default here is refused, since it may change the function.
+        """
+        self.require_one_input()
+        surplus = [f"argument {k + 1}" for k in range(len(defaults) + 1, len(self.args))]
+        surplus += [f"`{name}`" for name in self.kwargs if name not in {*defaults, *_HARMLESS}]
+        if surplus:
+            raise UnsupportedModel(f"is not understood with its {', '.join(surplus)}")
         values = defaults | dict(zip(defaults, self.args[1:], strict=False)) | self.kwargs
         return [values[key] for key in defaults]
+
+    def require_one_input(self) -> None:
+        if len(self.inputs) > 1 or not self.args or self.args[0] is not self.inputs[0]:
+            raise UnsupportedModel(UNKNOWN)
 
     def on(self, *stand_ins: Tensor) -> Tensor:
         """The result for other inputs, in their order."""
@@ -105,13 +117,14 @@ def layers_for(call: Call) -> list[Layer]:
 
 
 def _copy(call: Call) -> list[Layer]:
-    if call.name in DROPOUTS and call.kwargs.get("training", call.given(p=0, train=True)[1]):
+    flag = "training" if "training" in call.kwargs else "train"  # as Python and ATen call it
+    if call.name in DROPOUTS and call.given(p=0, **{flag: True})[1]:
         raise UnsupportedModel("draws at random")
     return []
 
 
 def _reshape(call: Call) -> list[Layer]:
-    call.given()
+    call.require_one_input()  # the other arguments give a shape, which the result shows
     return [Reshape(call.out_shape)] if call.out_shape != call.shape else []
 
 
@@ -141,6 +154,8 @@ def _arithmetic(call: Call) -> list[Layer]:
     if len(call.inputs) > 1:
         if call.name not in ("add", "iadd", "sub", "isub") or len(call.args) != 2:
             raise UnsupportedModel(UNKNOWN)
+        if call.kwargs.keys() - {"alpha"}:
+            raise UnsupportedModel(UNKNOWN)
         if call.args[0].shape != call.args[1].shape:
             raise UnsupportedModel("joins branches of different shapes; `expand` the smaller")
         return [Sum(call.kwargs.get("alpha", 1) * (-1 if "sub" in call.name else 1))]
@@ -155,7 +170,8 @@ def _arithmetic(call: Call) -> list[Layer]:
 def _batch_norm(call: Call) -> list[Layer]:
     statistics, affine = dict.fromkeys(("running_mean", "running_var")), {"weight": 1, "bias": 0}
     tensors = statistics | affine if call.function is F.batch_norm else affine | statistics
-    order = {**dict.fromkeys(tensors), "training": False, "momentum": 0, "eps": 1e-5}
+    settings = {"training": False, "momentum": 0, "eps": 1e-5, "cudnn_enabled": False}
+    order = {**dict.fromkeys(tensors), **settings}
     given = dict(zip(order, call.given(**order), strict=True))
     if given["training"]:
         raise UnsupportedModel("uses the statistics of the batch")
@@ -171,7 +187,17 @@ def _batch_norm(call: Call) -> list[Layer]:
 
 def _dense(call: Call) -> list[Layer]:
     is_product = call.name != "linear"
-    weight, bias = call.given(other=None, bias=None) if is_product else _listed(call)
+    if call.name == "addmm":
+        bias, *others = call.args
+        (weight,) = replace(call, args=tuple(others)).given(mat2=None)
+    elif is_product:
+        (weight,), bias = call.given(**{"mat2" if call.name == "mm" else "other": None}), None
+    else:
+        weight, bias = _listed(call)
+    if bias is not None and bias.shape != call.out_shape:
+        if bias.shape[:-1].numel() > 1:
+            raise UnsupportedModel("does not treat each sample by itself")
+        bias = bias.reshape(-1).expand(call.out_shape[-1])
     if len(call.shape) != 1 or weight.ndim != 2:
         raise UnsupportedModel("acts on inputs that are not flat")
     return [Dense(*call.weights(weight.T if is_product else weight, bias))]
@@ -198,7 +224,8 @@ def _spatial(call: Call) -> list[Layer]:
 
 def _reduction(call: Call) -> list[Layer]:
     """As pooling, after the axes to be reduced have been moved to the end."""
-    (dim,), rank = call.given(dim=call.kwargs.get("axis")), len(call.shape) + 1
+    named = {"axis" if "axis" in call.kwargs else "dim": None}
+    dim, rank = call.given(**named, keepdim=False, dtype=None)[0], len(call.shape) + 1
     axes = sorted(a % rank - 1 for a in per_axis(dim or (), 1))
     if not axes or axes[0] < 0:
         raise UnsupportedModel("does not treat each sample by itself")
@@ -232,6 +259,7 @@ def _clamp(call: Call) -> list[Layer]:
 
 def _activation(call: Call) -> list[Layer]:
     if call.name == "abs":
+        call.given()
         return [Activation("leaky_relu", (-1.0,))]
     return [Activation(call.name, tuple(_listed(call)))]
 
@@ -247,7 +275,7 @@ RULES: dict[str, Callable[[Call], list[Layer]]] = {
     **dict.fromkeys(RESHAPES | {"view_as", "reshape_as"}, _reshape),
     **dict.fromkeys(PICKS | MOVES, _move),
     **dict.fromkeys(ARITHMETIC | DIVISIONS, _arithmetic),
-    **dict.fromkeys(("linear", "matmul", "mm"), _dense),
+    **dict.fromkeys(("linear", "matmul", "mm", "addmm"), _dense),
     **dict.fromkeys(("mean", "sum", "amax"), _reduction),
     **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), _clamp),
     "batch_norm": _batch_norm,

@@ -176,7 +176,7 @@ class _Recorder(TorchFunctionMode):
         if head and not (call.name in COPIES or _reshapes(call.name, call.inputs[0], call.result)):
             raise UnsupportedModel(f"follows a {head}, which is understood only at the end")
         is_head = call.name in HEADS - {"sigmoid"} and len(call.shape) == 1
-        if is_head and call.given(dim=None)[0] in (1, -1, None):
+        if is_head and call.given(dim=None, dtype=None)[0] in (1, -1, None):
             head = call.name
         else:
             for layer in layers_for(call):

@@ -56,6 +56,8 @@ class DataUnavailable(RuntimeError):
 
 @dataclass(frozen=True, eq=False)
 class Split:
+    """Samples x, with their class numbers y."""
+
     x: Tensor
     y: Tensor
 
@@ -79,6 +81,8 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Data:
+    """A training and a test split, with the number of classes."""
+
     name: str
     train: Split
     test: Split

@@ -218,6 +218,7 @@ def layer_norms(model: nn.Module, probe: Tensor) -> dict[str, float]:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, split: Split) -> float:
+    """Return the share of a split that the model gets right, and leave it in evaluation mode."""
     model.eval()
     hits = [(scores_in(model(split.x[i])).argmax(1) == split.y[i]).sum() for i in batches(split.x)]
     return int(torch.stack(hits).sum()) / len(split)

@@ -69,4 +69,5 @@ def vgg(depth: int, width: float = 1.0, channels: int = 3, classes: int = 10) ->
 
 
 def count_parameters(model: nn.Module) -> int:
+    """Count the model's weights and biases, and BatchNorm's gains and shifts."""
     return sum(parameter.numel() for parameter in model.parameters())

@@ -253,3 +253,26 @@ def test_rounding_does_not_steer_the_certificate_of_a_float64_model(box):
     for weight in model.parameters():
         weight.data *= 1 + 1e-14 * torch.randn_like(weight)
     assert torch.allclose(stablib.certified_radius(model, x, box=box), before, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x: F.elu_(x.clone(), 1.0, 1.0, 4.0),
+        lambda x: torch.ops.aten.elu(x, input_scale=4.0),
+        lambda x: torch.ops.aten.elu(x, 1.0, 4.0),
+        lambda x: torch.addmm(x.new_zeros(1), x, x.new_ones(1, 1), alpha=4),
+    ],
+)
+def test_an_argument_that_is_not_understood_is_refused(operation):
+    model = Forward(lambda _, x: F.pad(operation(x) + 0.5, (1, 0)))
+    with pytest.raises(UnsupportedModel, match="is not understood with its"):
+        certified_radius(model, torch.tensor([[0.5]]))
+
+
+@pytest.mark.parametrize("shape", [(3,), (1, 3), ()])
+def test_addmm_is_certified_as_a_linear_layer_is(shape):
+    weight, bias, x = torch.randn(3, 4), torch.randn(shape), torch.randn(5, 4)
+    model = Forward(lambda _, x: torch.addmm(bias, x, weight.T))
+    same = linear(weight.tolist(), bias.expand(1, 3)[0].tolist())
+    assert certified_radius(model, x) == approx(certified_radius(same, x))

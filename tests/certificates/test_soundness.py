@@ -13,8 +13,10 @@ from pytest import approx
 
 import stablib
 from stablib import certified_error, certified_margins, certified_radius
-from stablib.certificates import ellipsoid, forecast, multipliers
+from stablib.certificates.core import ellipsoid, generators
 from stablib.certificates.core.sectors import Wedges
+from stablib.certificates.tuning import energy, forecast, trial
+from stablib.network.activations import KINDS
 from stablib.network.layers import Activation
 
 SEEDS, BOXES = st.integers(0, 10**6), st.sampled_from([None, (0, 1), (-0.5, 1.2)])
@@ -66,8 +68,8 @@ def test_balls_against_a_grid(seed, box, scale, smooth):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_balls_that_are_widened_by_one_factor(seed, monkeypatch):
-    monkeypatch.setattr(ellipsoid, "widens_evenly", lambda *_: True)
-    monkeypatch.setattr(ellipsoid, "BLOCK_VALUES", 1)
+    monkeypatch.setattr(trial, "widens_evenly", lambda *_: True)
+    monkeypatch.setattr(generators, "BLOCK_VALUES", 1)
     check_ball(seed, None, 1)
 
 
@@ -95,8 +97,8 @@ def test_a_sector_a_tenth_too_narrow_is_caught(check, monkeypatch, no_attack):
 
 
 ACTIVATIONS = [
-    *(Activation(name) for name in ("relu", "relu6", "tanh", "sigmoid", "silu")),
-    *(Activation("gelu", (form,)) for form in ("none", "tanh")),
+    *(Activation(name, tuple(kind.arguments.values())) for name, kind in KINDS.items()),
+    Activation("gelu", ("tanh",)),
     *(Activation(name, (a,)) for name in ("elu", "leaky_relu") for a in (-1.0, 0.2, 1.0, 3.0)),
     *(Activation("hardtanh", limits) for limits in ((-1.0, 0.5), (-math.inf, 1.0))),
 ]
@@ -112,6 +114,10 @@ def test_sectors_hold_each_activation_and_are_nearly_tight(layer):
     change, (slope, spread) = layer(z + t) - layer(z), wedges.sector()
     assert ((change - slope * t).abs() <= spread * t.abs() + 1e-12).all()
     assert spread.sum() <= 1.4 * ((change / t).amax(0) - (change / t).amin(0)).sum() / 2 + 1e-9
+    secants = change / t
+    assert (
+        layer.slopes.lowest - 1e-6 <= secants.min() <= secants.max() <= layer.slopes.highest + 1e-6
+    )
     c, b, penalty = torch.randn(3, 1, 1, z.shape[1]).double()
     worst_t, worst = wedges.worst(c, b, penalty.abs())
     tried = (c * change - b * t - penalty.abs() * t * t).amax(0)
@@ -150,10 +156,11 @@ def test_a_numerical_failure_weakens_the_bound(fault, monkeypatch):
     model, x = relu_net((10, 24, 24, 4)), torch.randn(6, 10)
     sound, fast = (certified_radius(model, x, method=m) for m in ("local", "eclipse"))
     if fault == "estimate":
-        true = multipliers._lanczos
-        monkeypatch.setattr(multipliers, "_lanczos", lambda matrices: true(matrices) / 10)
+        true = trial.lanczos
+        for module in (trial, energy):
+            monkeypatch.setattr(module, "lanczos", lambda matrices: true(matrices) / 10)
     elif fault == "factorisation":
-        monkeypatch.setattr(multipliers, "_factor", lambda g, s: (g, (s * 0).bool()))
+        monkeypatch.setattr(ellipsoid, "checked_factor", lambda g, s: (g, (s * 0).bool()))
     else:
         monkeypatch.setattr(forecast.Forecast, "provable", lambda self: self.linear * math.nan)
     weaker = certified_radius(model, x, method="local")
@@ -166,7 +173,7 @@ def test_a_numerical_failure_weakens_the_bound(fault, monkeypatch):
 
 def test_auto_says_when_it_falls_back(monkeypatch, capfd):
     model, x = random_network(0, 2, 1, smooth=True), points(5, 2)
-    monkeypatch.setattr("stablib.certificates.radius.AUTO_BUDGET", 1)
+    monkeypatch.setattr("stablib.certificates.tuning.budget.AUTO_BUDGET", 1)
     result = stablib.measure_stability(model, x)
     assert result.methods == ("tuned",) and "global bound" in result.note in repr(result)
     assert "method='local'" in capfd.readouterr().err

@@ -14,7 +14,7 @@ from stablib.network.fast_layers import tuned_for_gradients
 from stablib.network.gradients import input_gradient
 from stablib.network.tracing import operation_name, read_chain
 from stablib.training import models, optim
-from stablib.training.data import balanced_rows, crop_and_flip
+from stablib.training.data import Data, Split, balanced_rows, crop_and_flip
 from stablib.training.loop import start_training
 from stablib.training.runs import VGGRun
 
@@ -173,3 +173,15 @@ def test_augmentation_shifts_and_mirrors():
     drawn = crop_and_flip(x.expand(300, -1, -1, -1), torch.Generator().manual_seed(0), border=1)
     matches = (drawn[:, None] == crops).flatten(2).all(2)
     assert matches.any(1).all() and matches.any(0).all()
+
+
+def test_the_authors_start_and_their_clean_passes():
+    run = VGGRun(dataset="mnist5k", width=0.25, epsilon=0.1, step_size=0.1, attack_steps=1)
+    own = replace(run, xavier=True, clean_passes=2)
+    assert not {"xavier", "clean_passes"} & run.settings().keys()  # stored runs keep their keys
+    batch = Split(torch.rand(4, 1, 32, 32), torch.arange(4))
+    trainer = start_training(own, Data("noise", batch, batch, 10))
+    kernel = [layer for layer in trainer.model if isinstance(layer, nn.Conv2d)][-1].weight
+    assert kernel.var().item() == approx(2 * 2 / (2 * 128 * 9), rel=0.02)
+    trainer.step(batch.x, batch.y, torch.Generator())
+    assert trainer.model[1].num_batches_tracked == 3

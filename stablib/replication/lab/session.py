@@ -42,6 +42,8 @@ LATER_TABLES += ("co_stability", "steps_high_effort", "proof")
 
 @dataclass(frozen=True)
 class Lab:
+    """A notebook's checked parameters, and its way to the store and the result tables."""
+
     notebook: str
     settings: Settings
     grid: Grid
@@ -257,6 +259,7 @@ def open_lab(
 
 
 def checked_lab(notebook: str, values: Mapping[str, Any]) -> Lab:
+    """Check a notebook's parameters as `open_lab` does, but write nothing."""
     lab = Lab(notebook, *resolve(notebook, values))
     if lab.settings.redraw:  # the tables decide the profile and the grid
         stored = read_json(lab.settings_file)

@@ -14,7 +14,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from stablib.attacks.distance import boundary_distance
+from stablib.attacks.distance import boundary_distance, witnesses
 from stablib.certificates.radius import certificates
 from stablib.experiments.intervals import Interval
 from stablib.experiments.jobs import Rows
@@ -42,12 +42,14 @@ def l2_distances(model: nn.Module, data: Data, points: int | None, local_points:
     return rows
 
 
+@isolated
 def linf_distances(model: nn.Module, data: Data, points: int | None) -> Rows:
     """Paper B's distance, with pixels kept in [0, 1]. A VGG's certificate takes minutes a point."""
     rows = []
     for name, split in data.splits.items():
         part = split.head(points)
-        upper = boundary_distance(model, part.x, norm="linf", box=(0, 1)).distance
+        classifier, x = prepare(model, part.x)
+        upper = witnesses(classifier, x, (0, 1), "linf", "default", recheck=False).distance
         rows.append({"split": name, "norm": "linf", **_packed(model, part, upper[:0], upper)})
     return rows
 

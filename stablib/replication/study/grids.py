@@ -171,7 +171,7 @@ class VGGGrid(DataGrid):
     test_steps: PositiveInt = 40
     points: PositiveInt | None = None  # attacked per split; None for all
     strong_points: PositiveInt = 1000  # test points given to `robust_error`
-    distance_points: PositiveInt = 500  # per split, whose distance to the boundary is searched
+    distance_points: NonNegativeInt = 500  # per split, whose distance to the boundary is searched
     xavier: bool = False
     clean_passes: NonNegativeInt = 0
 
@@ -222,7 +222,7 @@ class ComplexityGrid(VGGGrid):
 
     def confirmation_runs(self) -> list[VGGRun]:
         name, depth, g = self._cells()[0]
-        g = replace(g, **self.confirmation | {"seeds": self.confirmation_seeds})
+        g = replace(replace(g, **self.confirmation), seeds=self.confirmation_seeds)
         return g._pairs(name, depth, [max(g.sizes)])
 
     def radius_runs(self) -> list[VGGRun]:

@@ -30,6 +30,7 @@ _NOT_CLAIMED = "Not claimed"
 
 
 def stability_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    """Judge the table `stability`: S(f) against width and accuracy, and its checks."""
     for runs in _families(table):
         attacked = _logged(_test_rows(runs, "attack"))
         rises = replace(_rises(*MEASURES["attack"]), family=_primary_count(runs))

@@ -103,6 +103,7 @@ def with_weight_factors(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def plotted_ratio(dataset: str, depth: int) -> float:
+    """Return log₁₀ of the authors' ratio of norm products, or NaN if they plot none."""
     return PLOTTED.get(dataset.removesuffix(" subset"), {}).get(depth, math.nan)
 
 
@@ -160,6 +161,7 @@ def _were_read_first(rows: pd.DataFrame) -> pd.Series:
 
 
 def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    """Judge the table `vgg_runs`: adversarial against standard training."""
     for dataset, runs in with_weight_factors(table).groupby("dataset", sort=False):
         for depth, rows in runs.groupby("depth"):
             largest = rows[rows["n"] == rows["n"].max()]
@@ -312,6 +314,7 @@ def radius_claims(table: pd.DataFrame) -> Iterator[Claim]:
 
 
 def decay_claims(table: pd.DataFrame) -> Iterator[Claim]:
+    """Judge the table `decay_runs`, at the decays within the paper's range."""
     within = with_weight_factors(table[table["weight_decay"] <= PAPER_DECAY_LIMIT])
     for (dataset, depth), runs in within.groupby(["dataset", "depth"], sort=False):
         runs = runs[runs["n"] == runs["n"].max()]

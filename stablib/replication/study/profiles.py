@@ -49,7 +49,7 @@ QUICK_VGGS = ComplexityGrid(
     test_steps=10,
     points=100,
     strong_points=30,
-    distance_points=20,
+    distance_points=0,
     draw_subsets=True,
     map_sizes=(40,),
     map_taus=(0.02, 1),
@@ -131,7 +131,7 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "02": LawGrid(datasets=("mnist5k",), seeds=THREE),
         "03": QUICK_MLPS,
         "05": QUICK_VGGS,
-        "06": _ablation(QUICK_VGGS, sizes=(120,), decays=(1e-2, 0.1)),
+        "06": _ablation(QUICK_VGGS, sizes=(120,), decays=(1e-2, 0.1), distance_points=10),
     },
     "cpu": {
         "01": ToyGrid(),

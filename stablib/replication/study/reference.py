@@ -22,6 +22,7 @@ def unavailable() -> str | None:
 
 
 def network(name: str) -> nn.Module:
+    """Load a reference network by its name."""
     return runpy.run_path(str(_loader()))["load"](name)
 
 

@@ -178,7 +178,7 @@ def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
 
 def _vgg_distances(runs: Sequence[Run], grid: VGGGrid) -> Sweep:
     search = Measurement(distances.linf_distances, {"points": grid.distance_points})
-    return Sweep(runs, search, kind="bonus", settings=("epsilon",))
+    return Sweep(runs if grid.distance_points else [], search, kind="bonus", settings=("epsilon",))
 
 
 def _attack(grid: VGGGrid) -> dict[str, Any]:

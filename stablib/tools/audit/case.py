@@ -53,6 +53,7 @@ class Case:
 
 
 def open_case(options: Options) -> Case:
+    """Read the model and the data that the options name, and check that they fit."""
     if options.model is None and options.data is None:
         options = _demonstration(options)
     if options.model is None or options.data is None:

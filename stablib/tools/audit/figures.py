@@ -12,6 +12,7 @@ from stablib.tools.audit.findings import Findings
 
 
 def class_brackets(table: pd.DataFrame) -> Figure:
+    """Draw the bracket of each class, from the table of `per_class`."""
     figure, (axes,) = plots.panels(1, height=0.9 + 0.22 * len(table))
     position, upper = np.arange(len(table)), table["upper"].replace(np.inf, np.nan)
     axes.hlines(position, table["lower"], upper, color="0.8", linewidth=4)
@@ -35,6 +36,7 @@ def class_brackets(table: pd.DataFrame) -> Figure:
 
 
 def accuracy_bands(case: Case, findings: Sequence[Findings]) -> Figure:
+    """Draw each model's certified and attacked accuracy against the radius."""
     upper = np.concatenate([each.stability.samples["upper"] for each in findings])
     farthest = np.percentile(upper[np.isfinite(upper)], 99) if np.isfinite(upper).any() else 1.0
     columns = min(len(findings), 3)

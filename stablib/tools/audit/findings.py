@@ -56,6 +56,7 @@ class Findings:
 
 @isolated
 def examine(case: Case, subject: Subject) -> Findings:
+    """Make every measurement of the audit on one model."""
     test, missing = case.test, []
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
         setting: dict[str, Any] = {"box": case.box, "effort": case.options.effort}
@@ -117,7 +118,7 @@ def _errors(
     case: Case, subject: Subject, found: Stability
 ) -> tuple[dict[str, float], ErrorShare | None]:
     """Return the table of errors in per cent, and the attack's share of the test samples."""
-    table, threat, count = {}, case.threat, len(case.test.x)
+    threat, count = case.threat, len(case.test.x)
     if case.test.y is None:
         if not threat:
             return {}, None
@@ -126,6 +127,7 @@ def _errors(
         return {"predictions changed by attack": changed}, ErrorShare(changed, count)
 
     def errors_on(part: Samples) -> dict[str, float]:
+        assert part.y is not None
         classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
         shares = {"clean": float((classifier.labels(x).cpu() != part.y).double().mean())}
         if threat:
@@ -133,7 +135,7 @@ def _errors(
         return {kind: 100 * share for kind, share in shares.items()}
 
     test, train = errors_on(case.test), errors_on(case.train) if case.train else {}
-    table |= {f"{kind} test error": error for kind, error in test.items()}
+    table = {f"{kind} test error": error for kind, error in test.items()}
     table |= {f"{kind} training error": error for kind, error in train.items()}
     table |= {f"{kind} gap": test[kind] - train[kind] for kind in train}
     return table, ErrorShare(test["robust"], count) if threat else None
@@ -224,6 +226,7 @@ def chance_warning(case: Case, findings: Findings) -> str | None:
 
 
 def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
+    """Return a row for each sample, with its bracket and the names of its classes."""
     table, names = findings.stability.samples.copy(), dict(enumerate(case.test.class_names))
     for column in ("predicted", "boundary_class", "label"):
         if column in table:
@@ -235,5 +238,6 @@ def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
 
 
 def write_samples(case: Case, findings: Sequence[Findings]) -> None:
+    """Write every model's `sample_table` to samples.csv."""
     table = pd.concat(sample_table(case, each) for each in findings)
     write_csv(case.out_dir / "samples.csv", table)

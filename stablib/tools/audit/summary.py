@@ -8,6 +8,7 @@ from stablib.tools.audit.findings import Findings
 
 
 def proven(case: Case, each: Findings) -> list[str]:
+    """Say what the certificates prove of one model."""
     lower, share = each.stability.lower, each.certified
     lines = [
         f"The mean distance is at least {down(lower)}."
@@ -23,6 +24,7 @@ def proven(case: Case, each: Findings) -> list[str]:
 
 
 def witnessed(case: Case, each: Findings) -> list[str]:
+    """Say what the attacks found on one model."""
     upper, share = each.stability.upper, each.attacked
     lines = [
         f"The mean distance is at most {up(upper)}."
@@ -38,6 +40,7 @@ def witnessed(case: Case, each: Findings) -> list[str]:
 
 
 def reservations(each: Findings) -> list[str]:
+    """Say how wide the bracket is, and how the search was checked."""
     found, lines = each.stability, []
     if found.lower > 0 and math.isfinite(found.upper):
         lines.append(
@@ -59,6 +62,7 @@ def down(value: float, rounding: str = ROUND_FLOOR) -> str:
 
 
 def up(value: float) -> str:
+    """Round an upper bound up to three digits."""
     return down(value, ROUND_CEILING)
 
 

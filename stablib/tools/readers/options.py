@@ -60,6 +60,7 @@ class Options:
 
 
 def read_options(values: Mapping[str, Any]) -> Options:
+    """Check the audit's parameters, found among these variables."""
     reject_unknown(injected_names(values), names_of(Options))
     return overridden(Options(), values)
 

@@ -108,15 +108,18 @@ def test_dry_run_needs_no_data_and_writes_nothing(tmp_path, capsys):
                 "-p",
                 "depths",
                 "11",
+                "-p",
+                "seeds",
+                "0",
                 *folders,
             ]
         )
         == 0
     )
     listing = capsys.readouterr().out
-    assert listing.count("needs download") == 60 and "60 runs, 0 stored" in listing
+    assert listing.count("needs download") == 20 and "20 runs, 0 stored" in listing
     assert listing.split()[5] == "headline" and "measuring" in listing
-    assert "Warning: in notebook 05, the claim across depths needs two depths" in listing
+    assert "Warning: in notebook 05, one seed gives no interval" in listing
     assert not list(tmp_path.iterdir())
 
 
@@ -138,3 +141,21 @@ def test_each_notebook_declares_its_parameters_and_leaves_them_alone(step):
     assert first.metadata.tags == ["parameters"]
     assert assigned(first) == set(names_of(Options) if step == "07" else parameter_names(step))
     assert not assigned(first) & set().union(*map(assigned, rest))
+
+
+@pytest.mark.parametrize("step", ["03", "04", "05", "06"])
+def test_the_settings_in_view_are_the_quick_profiles(step):
+    cells = nbformat.read(notebook_path(step), 4).cells
+    source = next(cell.source for cell in cells if cell.source.startswith("quick = "))
+    shown = ast.literal_eval(ast.parse(source).body[0].value)
+    assert 3 <= len(shown) <= 6 and resolve(step, shown)[1] == resolve(step, {})[1]
+
+
+def test_the_settings_in_view_give_way_to_a_parameter_and_to_another_profile(tmp_path):
+    def epochs(**parameters):
+        given = {"out_dir": str(tmp_path), "float64": None} | parameters
+        return open_lab("03", given, {"epochs": 7})[1].epochs
+
+    assert [epochs(), epochs(epochs=9), epochs(profile="cpu")] == [7, 9, 300]
+    with pytest.raises(ValueError, match="Did you mean 'epochs'"):
+        open_lab("03", {}, {"epohcs": 7})

@@ -110,3 +110,17 @@ def test_a_changed_grid_keeps_the_rows_that_it_shares(tmp_path, capfd):
         assert dry_run([lab]).count("in tables") == (0, 1, 3)[step]
         assert lab.results()["mlp_runs"]["width"].tolist() == widths
         assert trained(capfd) == (2, 1, 0)[step]
+
+
+def test_a_separate_table_trains_a_run_again_and_leaves_its_other_rows(on, capfd):
+    first = on("first").measure_all(sweeps(RUNS[:1]))
+    extra = Measurement(measurements.accuracy_curves, {"points": 3})
+    capfd.readouterr()
+    with_bonus = sweeps(RUNS[:2]) | {"d": Sweep(RUNS[:2], extra, kind="bonus")}
+    assert set(on("second").measure_all(with_bonus)["d"]["seed"]) == {1} and trained(capfd) == 1
+    with_separate = sweeps(RUNS[:2]) | {"d": Sweep(RUNS[:2], extra, kind="separate")}
+    tables = on("third").measure_all(with_separate)
+    progress = capfd.readouterr().err
+    assert set(tables["d"]["seed"]) == {0, 1} and progress.count(": training") == 1
+    assert progress.count(": measuring") == 1
+    pd.testing.assert_frame_equal(tables["c"].query("seed == 0"), first["c"])

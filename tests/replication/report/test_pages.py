@@ -61,7 +61,7 @@ def test_links_lead_somewhere_and_nothing_is_fetched_or_clipped(report, browser)
         for width in (1280, 375):
             tab.set_viewport_size({"width": width, "height": 800})
             assert tab.evaluate(CLIPPED) == [], (page, width)
-    assert len(pages) == 8 and requests == [page.as_uri() for page in pages]
+    assert len(pages) == 9 and requests == [page.as_uri() for page in pages]
     assert "<script" not in "".join(page.read_text() for page in pages)
     for link in map(urlsplit, links):
         if link.scheme == "file":
@@ -96,7 +96,8 @@ def test_a_reader_moves_the_width_and_hides_the_code_in_the_dark(report, browser
 def test_every_claim_and_figure_has_its_files(report):
     index = (report / "index.html").read_text()
     claims = pd.read_csv(report / "claims.csv")
-    assert len(re.findall(r'evidence"><a href="0\d_\w+\.html#', index)) == len(claims)
+    rows = len(claims) + len(pd.read_csv(report / "checks.csv"))
+    assert len(re.findall(r'evidence"><a href="0\d_\w+\.html#', index)) == rows
     assert (report / "claims.tex").read_text().count(r"\tabularnewline") == len(claims)
     for page in report.glob("[0b]*.html"):
         assert page.read_text().count("<figure") == page.read_text().count('.pdf">PDF') > 0, page

@@ -14,8 +14,8 @@ import pytest
 from output_check import NUMBER, differences, pinned, table_differences, visible
 
 from stablib.cli import main
+from stablib.display.notebooks import markdown_to_html
 from stablib.replication.report import runner
-from stablib.replication.report.pages import markdown_to_html
 from stablib.replication.study import paper_b
 from stablib.replication.study.profiles import default_grid
 

@@ -1,25 +1,11 @@
 import math
 
 import pytest
-import torch
+from helpers import wall
 from pytest import approx
-from torch import nn
 
 from stablib.replication.study import controls, measurements
-from stablib.training.data import Data, Split
 from stablib.training.models import Heaviside
-
-DISTANCES = torch.tensor([0.03, 0.07, 0.15, 0.35])
-
-
-def wall(*middle):
-    """Class 1 lies beyond x₁ = ½, and the samples lie at DISTANCES from it."""
-    model = nn.Sequential(nn.Linear(2, 1), *middle, nn.Linear(1, 2)).requires_grad_(False)
-    model[0].weight[:], model[0].bias[:] = torch.tensor([[3.0, 0]]), -1.5
-    model[-1].weight[:] = torch.tensor([[-1.0], [1.0]])
-    model[-1].bias[:] = torch.tensor([1.0 * bool(middle), 0])
-    split = Split(torch.stack([0.5 + DISTANCES, 0.5 + 0 * DISTANCES], 1), torch.ones(4).long())
-    return model.eval(), Data("wall", split, split, 2)
 
 
 @pytest.mark.parametrize("middle", [(), (Heaviside(),)])

@@ -1,6 +1,7 @@
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 from pytest import approx
 
 from stablib.replication.lab import session
@@ -8,7 +9,7 @@ from stablib.replication.lab.parameters import resolve
 from stablib.replication.lab.session import checked_lab
 from stablib.replication.study.parts import parts_of
 from stablib.replication.study.profiles import GRIDS
-from stablib.replication.study.sweeps import planned_runs
+from stablib.replication.study.sweeps import planned, planned_runs
 from stablib.training.data import load_data
 from stablib.training.runs import VGGRun
 
@@ -26,6 +27,28 @@ def test_the_cpu_profile_is_in_the_papers_regime_and_starts_with_its_headline():
     assert {(r.depth, r.n, r.epochs, r.weight_decay) for r in first} == {(11, 10_000, 200, 5e-4)}
     decays = resolve("06", {"profile": "cpu"})[1].runs()
     assert all(run.tau >= 4 for run in decays if run.weight_decay)
+    assert {(run.n, run.epochs, run.training) for run in decays} == {(10_000, 200, "adversarial")}
+    assert [run.seed for run in decays] == [0] * 6 + [1] * 6 + [2] * 6
+    assert {run.step_size / run.epsilon for run in grid.radius_runs()} == {0.5}
+
+
+def test_new_seeds_get_their_own_recipe_and_a_margin_on_every_image():
+    values = {"profile": "cpu", "confirmation_seeds": [3], "confirmation": "{xavier: true}"}
+    grid = resolve("05", values)[1]
+    standard, adversarial = parts_of("05", grid)["confirmation"]
+    assert standard.xavier and adversarial.xavier and adversarial.seed == 3
+    assert planned("05", grid)["vgg_runs"].source_of(adversarial).settings["points"] is None
+    with pytest.raises(ValueError, match="must be new"):
+        resolve("05", values | {"confirmation_seeds": [2]})
+
+
+def test_the_profiles_proof_trains_no_width_that_the_user_left_out():
+    assert {run.width for run in resolve("04", {"profile": "cpu"})[1].proof_runs()} == {
+        128,
+        512,
+        1024,
+    }
+    assert resolve("04", {"profile": "cpu", "widths": [128, 256]})[1].proof_runs() == []
 
 
 def test_the_cpu_profile_has_paper_as_grid_and_its_controls():
@@ -34,7 +57,8 @@ def test_the_cpu_profile_has_paper_as_grid_and_its_controls():
     assert grid.main_runs() == [replace(run, epochs=grid.epochs) for run in own]
     mnist = [run for run in grid.main_runs() if (run.dataset, run.depth) == ("mnist", 4)]
     assert grid.control_runs() == [replace(run, sharpness="none", rho=0) for run in mnist]
-    assert {(run.epochs, run.to_the_cap) for run in grid.fixed_runs()} == {(5, True)}
+    fixed = {(run.dataset, run.epochs, run.to_the_cap) for run in grid.fixed_runs()}
+    assert fixed == {("mnist", 5, True), ("cifar10", 14, True)}
     kinds = Counter((run.network, run.dataset, run.n) for run in grid.network_runs())
     assert kinds == {("step", "mnist", None): 9, ("cnn", "cifar10", 10_000): 9}
     *cheap, wide = ({run.width for run in runs} for runs in parts_of("04", grid).values())

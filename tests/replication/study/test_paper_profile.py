@@ -15,8 +15,10 @@ from stablib.training import data
 
 MLPS = {"n": 100, "widths": [8, 12], "epochs": 3, "seeds": [0], "points": 2}
 MLPS |= {"protocol_points": 1, "local_points": 1, "check_points": 1}
+MLPS |= {"proof_points": 2, "proof_widths": [8, 12]}
 VGGS = {"sizes": [8, 12], "width": 1 / 128, "epochs": 1, "seeds": [0], "points": 2}
 VGGS |= {"strong_points": 1, "certified_points": 1, "attack_steps": 1, "test_steps": 1}
+VGGS |= {"distance_points": 0}  # the quick profile runs that search
 CUTS = {"02": {"widths": [4, 8], "n": 128, "epochs": 2, "seeds": [0], "draws": 200}, "04": MLPS}
 CUTS |= {"05": VGGS, "06": VGGS | {"sizes": [8]}}
 
@@ -37,8 +39,8 @@ def made_up(monkeypatch, tmp_path):
 def test_the_parts_hold_every_run_once_and_start_with_the_headline():
     labs = runner.plan([], {"profile": "paper", "device": "cpu"})
     stages = [(lab.notebook, part) for lab, part in runner._stages(labs)]
-    own = [part for part in PARTS if part not in ("map", "wide-mlps")]  # those are for a CPU
-    assert [part for _, part in stages] == [*own, None, None]
+    own = [part for part in PARTS if part not in ("map", "wide-mlps", "confirmation", "radii")]
+    assert [part for _, part in stages] == [*own, None, None, None]
     for lab in labs:
         runs = [run for part in parts_of(lab.notebook, lab.grid).values() for run in part]
         assert sorted(map(repr, runs)) == sorted(map(repr, planned_runs(lab.notebook, lab.grid)))

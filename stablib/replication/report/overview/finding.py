@@ -29,7 +29,7 @@ class Finding:
 
 def answer(claims: pd.DataFrame, yes: str, no: str) -> str:
     """A headline that goes no further than the verdicts do. Both clauses begin in lower case."""
-    verdicts = set(claims.query("role != 'check'")["verdict"]) - {"not tested"}
+    verdicts = set(claims["verdict"]) - {"not tested"}
     if not verdicts:
         return f"These runs do not test whether {yes}"
     if verdicts == {"supported"}:

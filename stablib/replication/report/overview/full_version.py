@@ -88,7 +88,7 @@ def norms_as_predictors(tables: Path, claims: pd.DataFrame) -> Finding | None:
         paper="A",
         topic="Stability or norms",
         headline=answer(
-            claims[claims["table"] == "weight_norms"],
+            claims.query("table == 'weight_norms' and role != 'check'"),
             "across widths, test accuracy rises in spite of larger weight norms",
             "across widths, larger weight norms go with a lower test accuracy",
         ),

@@ -27,7 +27,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def digest(value: Any) -> str:
-    """A short hash of a JSON value. Key order does not matter, and 1 is the same as 1.0."""
+    """Return a short hash of a JSON value. Key order does not matter, and 1 is the same as 1.0."""
     text = json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -37,7 +37,7 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """The object in the file, or None if the file is missing or damaged."""
+    """Return the object in the file, or None if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes(), object_hook=_read_back)
     except (FileNotFoundError, ValueError):
@@ -71,7 +71,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], note: Any = None) -> s
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any] | None:
-    """The tensors and their note, or None if the file is missing or damaged."""
+    """Return the tensors and their note, or None if the file is missing or damaged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()

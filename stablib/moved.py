@@ -113,7 +113,7 @@ def _names_of(path: str) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def released_module(name: str) -> ModuleType:
-    """The `__getattr__` of the package, for `stablib.specs` after a bare `import stablib`."""
+    """Serve as the package's `__getattr__`, for `stablib.specs` after `import stablib`."""
     if name not in MOVED:
         raise AttributeError(f"module 'stablib' has no attribute {name!r}")
     return import_module(f"stablib.{name}")

@@ -23,7 +23,7 @@ def say(message: str) -> None:
 
 
 def throttled(seconds: float = 10.0) -> Callable[[str], None]:
-    """A `say` that stays silent until `seconds` have passed since it last spoke."""
+    """Return a `say` that stays silent until `seconds` have passed since it last spoke."""
     last = time.monotonic()
 
     def report(message: str) -> None:
@@ -36,7 +36,7 @@ def throttled(seconds: float = 10.0) -> Callable[[str], None]:
 
 
 def counted(task: str, parts: Iterable[T], seconds: float = 10.0) -> Iterator[T]:
-    """The parts of a task. If it takes long, a bar says how far it is and how much time is left."""
+    """Yield the parts of a task. If it takes long, a bar says how much time is left."""
     # Whole lines, since workers share the terminal and a Slurm log cannot redraw.
     lines = SimpleNamespace(write=lambda t: say(t.strip()) if t.strip() else None, flush=tuple)
     form = "{desc}: {percentage:.0f}% {bar:20} about {remaining} left"

@@ -40,7 +40,7 @@ _JOURNAL: ContextVar[_Journal | None] = ContextVar("journal", default=None)
 
 @contextmanager
 def checkpointed(folder: Path | None, seconds: float) -> Iterator[None]:
-    """For work that makes the same calls whenever it is run, since a loop is known by its turn."""
+    """Keep finished parts. A loop is known by its turn, so the work must repeat its calls."""
     if folder is None:
         yield
         return
@@ -60,7 +60,7 @@ def in_parts(
     x: Tensor,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """`work` on each part of the rows x, joined. It may draw from the generator."""
+    """Do `work` on each part of the rows x, and join them. It may draw from the generator."""
     journal, results, parts = _JOURNAL.get(), [], list(parts)
     if journal is None:
         return torch.cat([work(part) for part in counted(task, parts)])

@@ -69,7 +69,7 @@ class Stability:
         return self.search.doubts if self.search else ()
 
     def interval(self, standard_errors: float = 1.96) -> tuple[float, float]:
-        """The bracket widened by sampling error: by default about 95% for the population's S(f)."""
+        """Widen the bracket by sampling error, by default to about 95% for the population."""
         below, above = (standard_errors * e for e in (self.lower_stderr, self.upper_stderr))
         return max(0.0, self.lower - below), self.upper + above
 
@@ -152,7 +152,7 @@ def _certificates(
 
 
 def _predictions(subject: Classifier | Oracle, x: Tensor) -> tuple[np.ndarray, Any]:
-    """The labels, and their leads in score."""
+    """Return the labels, and their leads in score."""
     if isinstance(subject, Oracle):
         return subject.classes(x), math.nan
     scores, labels = subject.scores_and_labels(x)

@@ -192,7 +192,7 @@ class _Task:
         return search
 
     def by_labels(self, labelled: Labels, cap: int | None, calls: list[int]) -> Searcher:
-        """`calls` holds the sizes of the batches that count towards the cap."""
+        """Make a search by labels. `calls` holds the sizes of the batches that count so far."""
         labels = labelled(self.x)
         starts = self.starts[: cap and cap * len(self.x) // 4]
         pool = starting_pool(labelled, self.x, labels, starts, self.box)

@@ -22,7 +22,7 @@ def pull_needed(
     guess: Tensor,
     direction: Tensor | None = None,
 ) -> Tensor:
-    """Row by row, the λ that puts z = clip(x - λ direction) on gap + normal · (z - anchor) = 0.
+    """Find each row's λ that puts z = clip(x - λ direction) on gap + normal · (z - anchor) = 0.
 
     That z is the nearest such point to x: in l2 if the direction is the normal, and in l-infinity
     if it is the normal's sign. normal · direction must be 1, or the normal 0. Without a box λ is
@@ -48,14 +48,14 @@ def lengths(rows: Tensor) -> Tensor:
 
 
 def distances(points: Tensor, x: Tensor, norm: str) -> Tensor:
-    """Along the last axis; infinite for a point of NaN, which stands for no point."""
+    """Measure along the last axis. A point of NaN stands for no point, and is infinitely far."""
     moves = points - x
     sizes = moves.norm(dim=-1) if norm == "l2" else moves.abs_().amax(-1)
     return sizes.nan_to_num_(nan=math.inf, posinf=math.inf)
 
 
 def nearest_of(candidates: Tensor, x: Tensor, norm: str) -> Tensor:
-    """For each row of x, the nearest of its candidates, which lie along the second axis."""
+    """Pick for each row of x the nearest of its candidates, (rows, candidates, features)."""
     index = distances(candidates, x[:, None], norm).argmin(1)
     return candidates[torch.arange(len(x), device=x.device), index]
 

@@ -37,7 +37,7 @@ class _Spent(Exception):
 def starting_pool(
     labelled: Labels, x: Tensor, labels: Tensor, starts: Tensor, box: Box
 ) -> tuple[Tensor, Tensor]:
-    """The rows and the starts, with their labels; and random points, if those have few classes."""
+    """Return the rows and starts with their labels, and random points if they have few classes."""
     points = torch.cat([x, starts])
     labels = torch.cat([labels, labelled(starts)]) if len(starts) else labels
     if len(points) < MOST_STARTS or len(labels.unique()) == 1:
@@ -58,7 +58,7 @@ def nearest_by_labels(
     queries: int,
     generator: torch.Generator,
 ) -> Tensor:
-    """For each flat row of x, a point with another label or NaN, within `queries` for each row.
+    """Find a point with another label, or NaN, for each flat row of x, in `queries` a row.
 
     `pool` holds points to start from, and their labels.
     """
@@ -159,7 +159,7 @@ class _Search:
         return self._bisected(on_the_arc, moves, 7)
 
     def _along_axes(self, moves: Tensor, turn: int) -> Tensor:
-        """The best change to a single feature, if that is affordable and beats the best so far."""
+        """Find the best change to one feature, if that is affordable and beats the best yet."""
         best = self._by_length(moves)[:, :1]
         features = moves.shape[2]
         if 2 * features > self.left // 16:
@@ -181,7 +181,7 @@ class _Search:
         return self._bisected(lambda share: moves * (1 - share * (1 - least)), moves, steps)
 
     def _bisected(self, path: Callable[[Tensor], Tensor], moves: Tensor, steps: int) -> Tensor:
-        """The last point with another label on a path from `moves`, at 0, to its end at 1."""
+        """Find the last point with another label on a path from `moves`, at 0, to 1."""
         done = torch.zeros_like(moves[..., :1])
         for step in range(1, steps + 1):
             trial, across = self._ask(path(done + 0.5**step))
@@ -189,7 +189,7 @@ class _Search:
         return moves
 
     def _ask(self, moves: Tensor) -> tuple[Tensor, Tensor]:
-        """The moves as the box allows them, and whether each changes the label."""
+        """Return the moves as the box allows them, and whether each changes the label."""
         x = self.x[:, None]
         points = clipped(x + moves.flatten(1, -2)[:, : self.left], self.box)
         if points.shape[1] == 0:
@@ -217,5 +217,5 @@ class _Search:
 
 
 def _across(vectors: Tensor, unit: Tensor) -> Tensor:
-    """The part of each vector at right angles to `unit`."""
+    """Return the part of each vector at right angles to `unit`."""
     return vectors - (vectors * unit).sum(-1, keepdim=True) * unit

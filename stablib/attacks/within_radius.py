@@ -41,7 +41,7 @@ class Threat:
             raise ValueError(f"epsilon must be a finite number, at least 0, not {self.epsilon}")
 
     def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function that pulls points back into the set around x. It may overwrite them."""
+        """Return a function that pulls points back into the set around x. It may overwrite them."""
         low, high = self.box or (-math.inf, math.inf)
         if self.norm == "linf":
             floor, ceiling = (x - self.epsilon).clamp_(min=low), (x + self.epsilon).clamp_(max=high)
@@ -55,7 +55,7 @@ class Threat:
         return project
 
     def steepest(self, gradient: Tensor) -> Tensor:
-        """The direction of unit norm that gains most."""
+        """Return the direction of unit norm that gains most."""
         return gradient.sign() if self.norm == "linf" else gradient / _lengths(gradient)
 
     def random_points(self, x: Tensor, generator: torch.Generator) -> Tensor:
@@ -127,7 +127,7 @@ def ascend(
     generator: torch.Generator | None = None,
     compiled: bool = False,
 ) -> Tensor:
-    """The loop of `pgd`, without checks. It never waits for the device."""
+    """Run the loop of `pgd`, without checks. It never waits for the device."""
     loss = _compiled_loss(x.is_cuda) if compiled else log_odds_against
     project = threat.projection(x)
     points = project(threat.random_points(x, generator) if generator else x.clone())
@@ -138,7 +138,7 @@ def ascend(
 
 
 def log_odds_against(scores: Scores, x: Tensor, y: Tensor) -> Tensor:
-    """A rising function of the cross-entropy, so it has the same gradient directions.
+    """Return a rising function of the cross-entropy, which has the same gradient directions.
 
     Unlike the cross-entropy it does not underflow to a zero gradient on confident points.
     """
@@ -169,7 +169,7 @@ def robust_error(
     seed: int = 0,
     threshold: float | None = None,
 ) -> float:
-    """The share of rows that are misclassified, or that an attack of radius epsilon makes so.
+    """Return the share of rows that are wrong, or that an attack of radius epsilon makes so.
 
     Each of the `targets` best rival classes is attacked in turn, on the plain difference of two
     scores, so the scale of the scores plays no part. Every error counted was confirmed on the
@@ -247,7 +247,10 @@ def _descend(
     steps: int,
     softness: float,
 ) -> tuple[Tensor, Tensor]:
-    """The best point seen and its gap. The steps and the blur of the slopes shrink to nothing."""
+    """Return the best point seen and its gap.
+
+    The steps and the blur of the slopes shrink to nothing.
+    """
     project = threat.projection(x)
     points = best = project(start.clone())
     lowest = x.new_full((len(x),), math.inf)

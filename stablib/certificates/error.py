@@ -37,7 +37,7 @@ def certified_error(
     effort: str = "default",
     threshold: float | None = None,
 ) -> float:
-    """The share of rows that are not proven correct at every point within epsilon and the box.
+    """Return the share of rows that are not proven correct throughout epsilon and the box.
 
     It is at least the true robust error, which `robust_error` bounds from below.
 
@@ -95,7 +95,7 @@ def certified_margins(
     box: Box = (0, 1),
     threshold: float | None = None,
 ) -> Tensor:
-    """For each row, a lower bound on the lead of class y within epsilon in l-infinity.
+    """Bound from below each row's lead of class y, within epsilon in l-infinity.
 
     It is CROWN's. Where that would take over a minute a row, the later layers get intervals.
     """
@@ -112,7 +112,7 @@ def certified_margins(
 
 @isolated
 def affordable_rows(model: nn.Module, x: Any, norm: str, seconds: float) -> int:
-    """About how many rows of x `certified_error` takes in that time on one core; at least one."""
+    """Estimate how many rows of x `certified_error` takes in that time; at least one."""
     classifier, x = prepare(model, x, labelled=False)
     sample = Proof.of(classifier, x[:1], None).points(slice(1))
     cost = cube_work(sample)

@@ -21,7 +21,7 @@ METHODS = ("spectral", "eclipse", "tuned")
 def lipschitz_bound(
     model: nn.Module, input_shape: Sequence[int] | int, *, method: str = "eclipse"
 ) -> float:
-    """An upper bound on the Lipschitz constant of the model's output, in evaluation mode.
+    """Bound the Lipschitz constant of the model's output from above, in evaluation mode.
 
     Args:
         input_shape: the shape of one sample, without a batch axis.

@@ -47,11 +47,11 @@ class ModelNorms:
         return [float(w.norm() if frobenius else w.abs().sum(1).max()) for w in self.matrices]
 
     def log_product(self, norm: str = "frobenius") -> float:
-        """ln of the paper's product. It ignores biases and the reuse of kernels."""
+        """Return ln of the paper's product. It ignores biases and the reuse of kernels."""
         return log_product(self.norms(norm))
 
     def log_reach(self, epsilon: float, p: float, q: float = 2) -> float:
-        """ln of a proven bound on the lq norm of the scores at any lp-attacked sample."""
+        """Return ln of a proven bound on the lq norm of the scores at any lp-attacked sample."""
         not_negative(epsilon=epsilon)
         radius = arc.kappa(self.d, p, r=2 if q == 2 else 1) * (self.input_norms[p] + epsilon)
         reach = log(radius)
@@ -60,7 +60,7 @@ class ModelNorms:
         return reach
 
     def theorem_5(self, *, n: int, epsilon: float, p: float) -> Bound:
-        """The sound form of Theorem 5, for any loss that is 1-Lipschitz in the scores."""
+        """Return the sound form of Theorem 5, for any loss that is 1-Lipschitz in the scores."""
         reach = self.log_reach(epsilon, p)
         bound = arc.chaining_bound("Theorem 5, sound form", reach, self.parameters, self.depth, n)
         return replace(bound, unmet=self._unmet)
@@ -72,7 +72,7 @@ class ModelNorms:
         return unmet({"activations that fix 0": all(layer(zero) == 0 for layer in activations)})
 
     def bounds(self, *, n: int, gamma: float, epsilon: float, p: float) -> list[Bound]:
-        """Every bound on the complexity of the ramp loss at margin gamma.
+        """Return every bound on the complexity of the ramp loss at margin gamma.
 
         The class is that of all networks with this model's norms. The first three bounds are
         sound for it; the rest put the paper's products into formulas for plain MLPs.
@@ -132,7 +132,7 @@ def model_norms(model: nn.Module, x: Tensor, p: float = math.inf) -> ModelNorms:
 
 
 def _offset(layer: Layer, q: float) -> float:
-    """The lq norm of the layer's output at 0."""
+    """Return the lq norm of the layer's output at 0."""
     match layer:
         case Dense():
             return float(layer.bias.norm(q))

@@ -40,7 +40,7 @@ def certified_radius(
     box: Box = None,
     threshold: float | None = None,
 ) -> Tensor:
-    """For each row of x, a radius within which the predicted label provably stays the same.
+    """Prove for each row of x a radius within which the predicted label stays the same.
 
     Args:
         method: "spectral", "eclipse" or "tuned" divide each score gap by a global Lipschitz bound

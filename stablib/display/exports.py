@@ -17,7 +17,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def slug(text: str) -> str:
-    """For an anchor or a file name."""
+    """Turn text into an anchor or a file name."""
     return "-".join(re.findall(r"[a-z0-9]+", text.lower().replace("'", "")))[:80] or "untitled"
 
 
@@ -30,7 +30,7 @@ def free_path(stem: str, suffix: str) -> Path | None:
 
 
 def write_pdf(path: Path, figure: Figure) -> None:
-    """With fonts that publishers accept, and no date, so that a redraw changes no byte."""
+    """Save it with fonts that publishers accept, and no date, so a redraw changes no byte."""
     content = io.BytesIO()
     with plt.rc_context({"pdf.fonttype": 42}):
         figure.savefig(content, format="pdf", dpi=200, metadata={"CreationDate": None})

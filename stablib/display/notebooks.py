@@ -46,12 +46,12 @@ class Body:
 
 
 def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bool = True) -> Body:
-    """`exports` is the folder of the notebook's files, below the page's own folder `root`."""
+    """Render a notebook. `exports` is the folder of its files, below the page's folder `root`."""
     notebook, used = tidied(notebook), Counter[str]()
     headings, figures = list[Heading](), list[Caption]()
 
     def anchor(text: str) -> str:
-        """From the words, so that a link outlives the insertion of another section."""
+        """Make it from the words, so that a link outlives the insertion of another section."""
         used[name := slug(text)] += 1
         return name if used[name] == 1 else f"{name}-{used[name]}"
 
@@ -97,7 +97,7 @@ def markdown_to_html(source: str, heading: Callable[..., str] | None = None) -> 
 
 
 def _mathml(latex: str, display: str) -> str:
-    """With TeX's spacing: room around a function's name, and none around / | ‖ and ∞."""
+    """Convert with TeX's spacing: room around a function's name, and none around / | ‖ and ∞."""
     markup = convert(latex, display=display)
     markup = re.sub(r"<mi>(ln|exp)</mi>", r'<mo lspace="0.17em" rspace="0.17em">\1</mo>', markup)
     tight = r"<mo([^>]*>&#x0(?:002F|007C|2016|221E);)"
@@ -106,7 +106,7 @@ def _mathml(latex: str, display: str) -> str:
 
 
 def tidied(notebook: Any) -> Any:
-    """A copy without progress lines, timestamps or the paths of the machine that ran it."""
+    """Return a copy without progress lines, timestamps or the paths of the machine that ran it."""
     notebook = copy.deepcopy(notebook)
     notebook.metadata.pop("papermill", None)
     for cell in notebook.cells:

@@ -51,7 +51,7 @@ def use_theme() -> None:
 
 
 def panels(columns: int, rows: int = 1, height: float = 3.1, **options: Any) -> tuple[Figure, Any]:
-    """A figure of the page's width and a flat array of its axes."""
+    """Make a figure of the page's width. Returns it, and a flat array of its axes."""
     size = (9.6 if columns > 1 else 6.4, height * rows + 0.3)
     figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
     return figure, np.ravel(axes)
@@ -89,7 +89,7 @@ def columns(
     table: pd.DataFrame, x: str, labels: dict[str, str], hue: str, *,
     across: int | None = None, height: float = 2.7, **options: Any,
 ) -> tuple[Figure, Any]:  # fmt: skip
-    """A panel of `lines` for each column that `labels` names."""
+    """Draw a panel of `lines` for each column that `labels` names."""
     across = across or len(labels)
     figure, axes = panels(across, math.ceil(len(labels) / across), height)
     for ax, (column, label) in zip(axes, labels.items(), strict=False):
@@ -141,7 +141,7 @@ def as_output(figure: Figure, title: str, note: str) -> tuple[dict[str, Any], di
 
 
 def legible(text: str, otherwise: str | None = None) -> str:
-    """The text if the figures' font can draw it. If not, `otherwise`, or the text with gaps."""
+    """Return the text if the figures' font can draw it, and else `otherwise` or it with gaps."""
     known = get_font(findfont("DejaVu Sans")).get_charmap()
     drawable = "".join(letter if ord(letter) in known or letter == "\n" else "?" for letter in text)
     return drawable if drawable == text or otherwise is None else otherwise
@@ -166,12 +166,12 @@ def _share_legend(figure: Figure) -> None:
 
 
 def digits(value: float, form: str = "#.3g") -> str:
-    """Three significant digits by default, which is enough to show a change of 2%."""
+    """Format a number, by default to the three digits that show a change of 2%."""
     return format(value, form).removesuffix(".")
 
 
 def bracketed(ours: float, low: float, high: float, form: str = "#.3g") -> str:
-    """With its interval, if it has one."""
+    """Format a number with its interval, if it has one."""
     text = digits(ours, form)
     text += f" [{digits(low, form)}, {digits(high, form)}]" if low <= high else ""
     return text.replace("-", "−").replace("nan", "undefined")
@@ -205,7 +205,7 @@ def itemise(sentences: Sequence[str]) -> None:
 def over_seeds(
     table: pd.DataFrame, by: Sequence[str], columns: dict[str, str], form: str = ".3f"
 ) -> pd.DataFrame:
-    """Mean ± standard deviation in each group, as text, under the new names in `columns`."""
+    """Give each group's mean ± standard deviation as text, under the new names in `columns`."""
 
     def summary(values: pd.Series) -> str:
         deviation = values.std() if values.nunique() > 1 else 0.0  # not the rounding of a mean
@@ -236,7 +236,7 @@ def verdicts(claims: Sequence[Claim]) -> None:
 
 
 def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "accuracy") -> None:
-    """The curves of `Stability.accuracy_curves`, with the unknown truth shaded between them."""
+    """Draw the curves of `Stability.accuracy_curves`, and shade the unknown truth between."""
     radius, certified, attacked = (
         curves["radius"],
         100 * curves["certified"],
@@ -251,7 +251,7 @@ def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "a
 
 
 def against_accuracy(runs: pd.DataFrame, names: Sequence[str]) -> Figure:
-    """A panel for each column of logarithms. The area of a run's mark follows its width."""
+    """Draw a panel for each column of logarithms. A run's mark grows with its width."""
     figure, axes = panels(len(names), height=2.5, sharey=True)
     for ax, name in zip(axes, names, strict=True):
         shades = sns.color_palette("crest", runs["depth"].nunique())
@@ -268,7 +268,7 @@ def against_accuracy(runs: pd.DataFrame, names: Sequence[str]) -> Figure:
 
 
 def by_dataset(table: pd.DataFrame, y: str, hue: str, **options: Any) -> Figure:
-    """A panel of `lines` against the width, for each data set."""
+    """Draw a panel of `lines` against the width, for each data set."""
     datasets = table.groupby("dataset", sort=False)
     figure, axes = panels(len(datasets), height=2.6)
     for ax, (name, rows) in zip(axes, datasets, strict=True):
@@ -277,7 +277,7 @@ def by_dataset(table: pd.DataFrame, y: str, hue: str, **options: Any) -> Figure:
 
 
 def by_network(rows: pd.DataFrame) -> Figure:
-    """A panel for each kind of network, with each method's `mean` against the width."""
+    """Draw a panel for each kind of network, with each method's `mean` against the width."""
     families = rows.groupby(["network", "dataset"], sort=False)
     figure, axes = panels(len(families), height=2.6)
     for ax, ((network, dataset), own) in zip(axes, families, strict=True):

@@ -28,14 +28,14 @@ BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_mod
 
 
 def is_from_the_library(function: Callable[..., Any]) -> bool:
-    """A wrapper that only borrowed a library function's name is not."""
+    """Say whether it is stablib's own. A wrapper that only borrowed its name is not."""
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     exported = getattr(module, getattr(function, "__name__", ""), None) is function
     return exported and function.__module__.startswith("stablib.")
 
 
 def fingerprint(function: Any) -> str:
-    """A hash of the code, and of the values and neighbouring code that it reads.
+    """Return a hash of the code, and of the values and neighbouring code that it reads.
 
     Comments, layout and position play no part. docs/store.md lists what goes unnoticed.
     """
@@ -123,12 +123,12 @@ def fingerprint(function: Any) -> str:
 
 
 def _is_written(name: str, member: Any) -> bool:
-    """Whether a member of a class is its author's, and not Python's bookkeeping."""
+    """Say whether a member of a class is its author's, and not Python's bookkeeping."""
     return not name.startswith("__") or isinstance(member, FunctionType)
 
 
 def _values_read(function: FunctionType) -> dict[str, Any]:
-    """Its outside variables, less those it writes: a log or a counter is no input."""
+    """Return its outside variables, less those it writes: a log or a counter is no input."""
     instructions = list(_instructions(function.__code__))
     names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
     values = {name: function.__globals__[name] for name in names & function.__globals__.keys()}

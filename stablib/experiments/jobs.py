@@ -83,7 +83,7 @@ class Job:
         return self.store.entry(self.run, self.data)
 
     def identified(self) -> "Job":
-        """With its hashes taken now, since code that is sent to a worker reads differently."""
+        """Take its hashes now, since code that is sent to a worker reads differently."""
         _ = self.entry, [each.method for each in self.measurements()]
         return self
 
@@ -91,7 +91,7 @@ class Job:
         return [each for each in (self.measurement, *self.further) if each]
 
     def stored(self, measurement: Measurement | None) -> dict[str, Any]:
-        """The measurement's file, with its `rows` or its `error`; empty if there is none."""
+        """Return the measurement's file, with its `rows` or its `error`; empty if there is none."""
         if measurement is None:
             return {"rows": []}
         identity = measurement.identity(self.entry, self.data)
@@ -100,14 +100,14 @@ class Job:
         return {} if is_edited else found
 
     def stored_rows(self) -> Rows | None:
-        """The rows of `measurement`, or None if they have yet to be computed."""
+        """Return the rows of `measurement`, or None if they have yet to be computed."""
         return self.stored(self.measurement).get("rows")
 
     def missing(self) -> list[Measurement]:
         return [each for each in self.measurements() if "rows" not in self.stored(each)]
 
     def problem(self) -> str | None:
-        """Why there is no whole result, as "status: cause"; None if there is one."""
+        """Say why there is no whole result, as "status: cause"; None if there is one."""
         if (status := self.entry.status()) != "done":
             return f"{status}: {self.entry.record().get('error', 'see the progress lines')}"
         if missing := self.missing():
@@ -115,7 +115,7 @@ class Job:
         return None
 
     def is_settled(self) -> bool:
-        """Whether running it would change nothing. A failed run is worth another try."""
+        """Say whether running it would change nothing. A failed run is worth another try."""
         status = self.entry.status()
         return status == "diverged" or (status == "done" and not self.missing())
 
@@ -220,7 +220,7 @@ def _measure(job: Job, measurement: Measurement, device: torch.device) -> None:
 
 
 def _plain(result: Any, name: str) -> Rows:
-    """Rows of Python's own values, from rows, from one row, or from one number."""
+    """Make rows of Python's own values from rows, from one row, or from one number."""
     rows = result if isinstance(result, list) else [result]
     rows = [row if isinstance(row, Mapping) else {name.strip("<>"): row} for row in rows]
     return json.loads(json.dumps(rows, default=lambda value: value.tolist()))

@@ -57,7 +57,7 @@ def run_on_slurm(jobs: Sequence[Job], device: str, options: dict[str, Any]) -> N
 
 
 def _last_words(task: submitit.Job) -> str:
-    """The end of its error log, where submitit prints any exception."""
+    """Return the end of its error log, where submitit prints any exception."""
     lines = (task.stderr() or "").strip().splitlines()
     return f"{' | '.join(lines[-3:]) or 'no output'} (see {task.paths.stderr})"
 

@@ -20,14 +20,14 @@ FORMAT = 1
 
 
 def workspace() -> Path:
-    """The checkout around the working folder, so that every way of running shares one store."""
+    """Find the checkout around the working folder, so that all ways of running share a store."""
     here = Path.cwd()
     checkouts = (p for p in (here, *here.parents) if (p / "stablib" / "cli.py").exists())
     return next(checkouts, here)
 
 
 def chosen_folder(given: str | Path | None, variable: str, default: str) -> Path:
-    """The folder that was given, else the one in the environment, else one in the workspace."""
+    """Take the given folder, else the one in the environment, else one in the workspace."""
     return Path(given or os.environ.get(variable) or workspace() / default).expanduser().resolve()
 
 
@@ -69,12 +69,15 @@ class Entry:
         return stored[0] if stored else None
 
     def status(self) -> str:
-        """One of done, diverged, failed, unfinished, damaged and new."""
+        """Return one of done, diverged, failed, unfinished, damaged and new."""
         status = self.record().get("status", "damaged" if self.record_file.exists() else "new")
         return "damaged" if status == "done" and self.weights() is None else status
 
     def model(self, run: Run | None = None) -> nn.Module:
-        """The trained model, on the CPU and in evaluation mode. A user's own needs its `run`."""
+        """Return the trained model, on the CPU and in evaluation mode.
+
+        A user's own needs its `run`.
+        """
         record, weights = self.record(), self.weights()
         if weights is None:
             raise ValueError(f"run {self.key} is {self.status()}; rerun its notebook to train it")
@@ -104,7 +107,7 @@ class Store:
         return [Entry(path.parent) for path in sorted(self.folder.glob("runs/*/run.json"))]
 
     def find(self, key: str) -> Entry:
-        """The run whose key starts with `key`."""
+        """Return the run whose key starts with `key`."""
         matches = [entry for entry in self.entries() if entry.key.startswith(key.lstrip("#"))]
         if len(matches) != 1:
             raise ValueError(

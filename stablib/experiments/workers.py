@@ -20,7 +20,7 @@ WORKER = "from stablib.experiments.workers import _worker; _worker()"
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """The device of that name; "auto" is CUDA where it works."""
+    """Return the device of that name; "auto" is CUDA where it works."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() and not gpu_fault() else "cpu")
     kind, _, index = name.partition(":")
@@ -42,7 +42,10 @@ def choose_device(name: str = "auto") -> torch.device:
 
 @functools.cache
 def gpu_fault(name: str = "cuda") -> str | None:
-    """Why a GPU that is there cannot be used. PyTorch only warns, or fails at the first kernel."""
+    """Say why a GPU that is there cannot be used.
+
+    PyTorch only warns, or fails at the first kernel.
+    """
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             if not (torch.cuda.is_available() or caught or shutil.which("nvidia-smi")):
@@ -58,7 +61,7 @@ def gpu_fault(name: str = "cuda") -> str | None:
 
 
 def worker_devices(device: torch.device, workers: int | None = None) -> list[torch.device]:
-    """One entry per worker. Plain "cuda" means every GPU, by default with a worker each."""
+    """List each worker's device. Plain "cuda" means every GPU, by default with a worker each."""
     devices = [device]
     if device.type == "cuda" and device.index is None:
         devices = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
@@ -66,7 +69,7 @@ def worker_devices(device: torch.device, workers: int | None = None) -> list[tor
 
 
 def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
-    """The store's locks share the jobs out, among these workers and any other process."""
+    """Do the jobs. The store's locks share them out, among these workers and any others."""
     devices = devices[: len(jobs)]
     if len(devices) <= 1:
         for device in devices:

@@ -44,7 +44,7 @@ class Classifier:
         return self._run(x)[0]
 
     def scores_and_labels(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The labels come from the model's own output, rounding and ties included."""
+        """Run the model. The labels come from its own output, rounding and ties included."""
         scores, outputs = zip(*(self._run(x[rows]) for rows in batches(x)), strict=True)
         return torch.cat(scores), torch.cat(outputs).argmax(1)
 
@@ -67,7 +67,7 @@ class Classifier:
         return scores, output
 
     def graph(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Graph:
-        """The model as a graph, for a proof: refused unless every batch size reads the same."""
+        """Read the model for a proof. It is refused unless every batch size reads the same."""
         graph, probe = self._read(x, dtype, watchful=True), _probe(x).to(dtype)
         expected = graph(probe)
         # The reader holds every value of the batch, which for a deep network is many.
@@ -89,7 +89,7 @@ class Classifier:
         return unbranched(self.graph(x, dtype))
 
     def sided(self, chain: Graph) -> Graph:
-        """The graph whose outputs are `scores`."""
+        """Return the graph whose outputs are `scores`."""
         last = Dense(chain.last.weight, chain.last.bias - self.cut)
         return two_sided(chain.ending_in(last) if self.cut else chain)
 
@@ -105,7 +105,7 @@ class Classifier:
         return chain
 
     def fast_scores(self, x: Tensor) -> Scores:
-        """The quickest differentiable form of `scores` for inputs like x."""
+        """Return the quickest differentiable form of `scores` for inputs like x."""
         try:
             return tuned_for_gradients(self.sided(unbranched(self._read(x, x.dtype))))
         except UnsupportedModel:
@@ -195,7 +195,7 @@ def _across_the_middle(classifier: Classifier, x: Tensor) -> Tensor:
 
 
 def margins(scores: Tensor, labels: Tensor) -> Tensor:
-    """The score of each label less the best other score."""
+    """Return the score of each label less the best other score."""
     return scores.gather(1, labels[:, None])[:, 0] - rival_scores(scores, labels).amax(1)
 
 
@@ -204,7 +204,7 @@ def rival_scores(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def _probe(x: Tensor, size: int = 3) -> Tensor:
-    """Three rows, so that the batch axis cannot be mistaken for one that was squeezed away."""
+    """Take three rows, so that the batch axis cannot be mistaken for a squeezed one."""
     return x[torch.arange(size, device=x.device) % len(x)]
 
 

@@ -36,7 +36,7 @@ def tuned_for_gradients(chain: Chain) -> Chain:
 
 
 def product_with(weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """x ↦ x Wᵀ, without gradients. On AMD's CPUs oneDNN does it in half the time of MKL."""
+    """Make x ↦ x Wᵀ, without gradients. On AMD's CPUs oneDNN takes half the time of MKL."""
     if not (
         weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
     ):

@@ -59,7 +59,7 @@ class AutogradGradients:
     def linear_distances(
         self, x: Tensor, labels: Tensor, classes: Tensor, softness: Tensor | None = None, q: int = 2
     ) -> Tensor:
-        """For each column of classes, the distance to its boundary if the model were linear.
+        """Return the distance to each of `classes`, (rows, rivals), were the model linear.
 
         q is the dual exponent: 2 for distances in l2, and 1 for those in l-infinity.
         """
@@ -74,7 +74,7 @@ class AutogradGradients:
     def _gaps(
         self, x: Tensor, labels: Tensor, classes: Tensor, softness: Tensor | None, i: slice
     ) -> tuple[Tensor, list[Tensor]]:
-        """For rows i, the first class's gap and every class's gradient, from one forward pass."""
+        """Return for rows i the first class's gap and every class's gradient, from one pass."""
         z = x[i].detach().requires_grad_()
         scores = self.scores(z, None if softness is None else softness[i])
         gaps = [score_gap(lambda _: scores, labels[i], targets, z) for targets in classes[i].T]
@@ -177,7 +177,7 @@ def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
 
 
 def gradient_doubts(gradients: Gradients, x: Tensor) -> list[str]:
-    """Why an attack that follows these gradients may fall short on the rows x."""
+    """Say why an attack that follows these gradients may fall short on the rows x."""
     if gradients.steps:
         steps = ", ".join(f"`{name}`" for name in gradients.steps)
         return [f"the gradient is masked by {steps}, so the attack followed a smooth surrogate"]
@@ -194,7 +194,7 @@ def gradient_doubts(gradients: Gradients, x: Tensor) -> list[str]:
 
 
 def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> float:
-    """The share of a gap's change along a few lines that the integral of its gradient misses.
+    """Return the share of a gap's change along a few lines that its gradient misses.
 
     Infinite if the gradient cannot be computed.
     """
@@ -232,7 +232,7 @@ def _quotient(gap: Tensor, length: Tensor) -> Tensor:
 
 
 def input_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-    """One value per row of x, and its gradient with respect to that row."""
+    """Return one value per row of x, and its gradient with respect to that row."""
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         values = function(x)
@@ -246,6 +246,6 @@ def input_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Ten
 
 
 def score_gap(scores: Scores, labels: Tensor, targets: Tensor, x: Tensor) -> Tensor:
-    """The score of each label less that of its target: negative once the target has overtaken."""
+    """Return each label's score less its target's, which is negative once that has overtaken."""
     pair = scores(x).gather(1, torch.stack([labels, targets], 1))
     return pair[:, 0] - pair[:, 1]

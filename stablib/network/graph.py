@@ -57,7 +57,7 @@ class Graph:
         return list(zip(self.layers, sources, strict=True))
 
     def walk(self) -> Iterator[tuple[int, Layer, tuple[int, ...], set[int]]]:
-        """Each layer's number, the layer, its sources, and those that no later layer needs."""
+        """Yield each layer's number, the layer, its sources, and those that no later one needs."""
         last_use = {s: i for i, (_, sources) in enumerate(self.nodes, 1) for s in sources}
         for i, (layer, sources) in enumerate(self.nodes, 1):
             yield i, layer, sources, {s for s in sources if last_use[s] == i}
@@ -105,7 +105,7 @@ def two_sided(chain: Graph) -> Graph:
 
 
 def relu_mlp(chain: Graph) -> list[Dense] | None:
-    """The dense layers, if the chain is (flatten,) Dense, ReLU, ..., Dense; otherwise None."""
+    """Return the dense layers of a chain (flatten,) Dense, ReLU, ..., Dense; otherwise None."""
     dense: list[Dense] = []
     activated = True
     for layer in chain.layers:
@@ -124,7 +124,7 @@ def compose(first: Dense, second: Dense) -> Dense:
 
 
 def lowered(graph: Graph) -> Graph:
-    """The same function from linear layers and at least one activation, and no max pooling.
+    """Return the same function from linear layers and at least one activation, and no max pooling.
 
     That becomes ReLUs, by max(a, b) = b + ReLU(a - b).
     """
@@ -170,7 +170,7 @@ def _pooled_first(graph: Graph) -> list[Node]:
 
 
 def simplified(nodes: Sequence[Node], output: int) -> list[Node]:
-    """The nodes that the output depends on, with each unbranched run of them folded."""
+    """Return the nodes that the output depends on, with each unbranched run of them folded."""
     needed, uses = {output}, Counter[int]()
     for i in range(output, 0, -1):
         if i in needed:

@@ -19,7 +19,7 @@ JOIN = (
 
 
 def gathered(x: Any, y: Any = None) -> tuple[Any, Any]:
-    """The rows and labels of a Dataset or DataLoader, read once. Anything else passes through."""
+    """Read the rows and labels of a Dataset or DataLoader, once. Anything else passes through."""
     if not isinstance(x, Dataset | DataLoader):
         return x, y
     loader = x if isinstance(x, DataLoader) else DataLoader(x, batch_size=256)
@@ -61,7 +61,7 @@ def checked_inputs(x: Any, box: Box) -> Tensor:
 
 
 def checked_box(box: Box, x: Tensor) -> Box:
-    """The limits as two numbers, or as two tensors in the shape of a row of x."""
+    """Return the limits as two numbers, or as two tensors in the shape of a row of x."""
     if box is None:
         return None
     try:
@@ -90,7 +90,7 @@ def checked_box(box: Box, x: Tensor) -> Box:
 
 
 def flat_box(box: Box, x: Tensor) -> Box:
-    """`checked_box`, for the flattened rows of x."""
+    """Do as `checked_box` does, for the flattened rows of x."""
     box = checked_box(box, x)
     return (box[0].flatten(), box[1].flatten()) if box and isinstance(box[0], Tensor) else box
 

@@ -70,7 +70,7 @@ def isolated(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextmanager
 def compiling(stance: Literal["default", "force_eager"]) -> Iterator[None]:
-    """`torch.compiler.set_stance`, without its slow import where nothing has been compiled."""
+    """Call `torch.compiler.set_stance`, but spare its slow import if nothing was compiled."""
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance(stance))
@@ -88,7 +88,7 @@ def _random_state_kept() -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For code that draws from the global generators. Afterwards they are as they were."""
+    """Seed the global generators for a while. Afterwards they are as they were."""
     with _random_state_kept():
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():

@@ -99,7 +99,7 @@ class Pool:
         return self.name.startswith("max_pool")
 
     def windows(self) -> Tensor:
-        """For max pooling, the flat places that each output compares, along a new first axis."""
+        """Return the flat places that each output of max pooling compares, along a first axis."""
         size, stride, padding, dilation, _ = self.arguments
         places = torch.arange(math.prod(self.in_shape), device="cpu").view(self.in_shape)
         outputs = self(places[None].double()).shape[2:]
@@ -133,12 +133,12 @@ def per_axis(value: Any, axes: int = 2) -> Shape:
 
 
 def without_bias(layer: Layer) -> Layer:
-    """What a layer other than an activation or a maximum does to a difference of inputs."""
+    """Return what a layer other than an activation or a maximum does to a difference of inputs."""
     return replace(layer, bias=layer.bias * 0) if isinstance(layer, Affine | Take) else layer
 
 
 def on_sizes(layer: Layer, *sizes: Tensor) -> Tensor:
-    """How far such a layer's outputs can move, if each input moves by at most its size."""
+    """Return how far such a layer's outputs can move, if each input moves by at most its size."""
     linear: Any = without_bias(layer)
     if isinstance(linear, Affine | Sum):
         linear = replace(linear, weight=abs(linear.weight))  # type: ignore[arg-type]

@@ -32,7 +32,7 @@ class Oracle:
     calls: list[int] = field(default_factory=list)  # the size of each batch so far
 
     def outputs(self, x: Tensor) -> np.ndarray:
-        """A row of scores, a single score or a label for each row of x."""
+        """Return a row of scores, a single score or a label for each row of x."""
         self.calls.append(len(x))
         output = self.function(x.reshape(-1, *self.shape).numpy().copy())  # it may write into them
         output = np.asarray(output.detach().cpu() if isinstance(output, Tensor) else output)
@@ -46,7 +46,7 @@ class Oracle:
         return output[:, 0] if output.shape[1:] == (1,) else output
 
     def classes(self, x: Tensor) -> np.ndarray:
-        """The function's own labels, or the places of its highest scores."""
+        """Return the function's own labels, or the places of its highest scores."""
         output = np.concatenate([self.outputs(x[rows]) for rows in batches(x, 2**22)])
         if output.ndim == 2:
             return output.argmax(1)
@@ -57,7 +57,7 @@ class Oracle:
         return output
 
     def true_labels(self, x: Tensor, y: Any) -> np.ndarray:
-        """y, checked to be comparable with `classes`."""
+        """Check that y is comparable with `classes`, and return it."""
         output, y = self.outputs(x[:1]), np.asarray(y.cpu() if isinstance(y, Tensor) else y)
         numbered = output.ndim == 2 or self.threshold is not None
         if (y.dtype.kind in "biuf") != (numbered or output.dtype.kind in "biuf"):
@@ -69,7 +69,7 @@ class Oracle:
         return y.ravel()
 
     def labels(self, x: Tensor) -> Tensor:
-        """`classes` as numbers, whatever their type."""
+        """Return `classes` as numbers, whatever their type."""
         names, index = np.unique(self.classes(x), return_inverse=True)
         numbers = [self.numbers.setdefault(name, len(self.numbers)) for name in names.tolist()]
         return torch.from_numpy(np.array(numbers)[index])

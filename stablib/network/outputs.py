@@ -30,7 +30,7 @@ def scores_in(output: Any) -> Any:
 
 @torch.enable_grad()
 def starts_with_features(model: nn.Module, probe: Tensor) -> bool:
-    """Whether a later member of the output is a matrix of another width, made from the first."""
+    """Say whether a later output is a matrix of another width, made from the first."""
     output = model(probe.clone().requires_grad_().clone())
     if not isinstance(output, tuple | list) or hasattr(output, "logits"):
         return False
@@ -52,7 +52,7 @@ def far_and_near(x: Tensor, count: int = 32) -> Tensor:
 
 
 def threshold_from(outputs: Tensor) -> float:
-    """0 for a score that takes both signs, and ½ for one that stays within [0, 1].
+    """Return 0 for a score that takes both signs, and ½ for one that stays within [0, 1].
 
     The last operation cannot tell them apart: a probability may come from TorchScript, a clamp or
     an average. So `outputs` should come from inputs near and far.

@@ -98,7 +98,7 @@ class Call:
             raise UnsupportedModel(UNKNOWN)
 
     def on(self, *stand_ins: Tensor) -> Tensor:
-        """The result for other inputs, in their order."""
+        """Return the result for other inputs, in their order."""
         others, ids = iter(stand_ins), {id(x) for x in self.inputs}
         given = self.args, self.kwargs
         args, kwargs = tree_map_only(Tensor, lambda t: next(others) if id(t) in ids else t, given)
@@ -110,7 +110,7 @@ class Call:
 
 
 def layers_for(call: Call) -> list[Layer]:
-    """The first layer takes the call's inputs, and each of the others the layer before."""
+    """Return its layers. The first takes the call's inputs, and each other the one before."""
     if call.name not in RULES:
         raise UnsupportedModel(UNKNOWN)
     return RULES[call.name](call)
@@ -223,7 +223,7 @@ def _spatial(call: Call) -> list[Layer]:
 
 
 def _reduction(call: Call) -> list[Layer]:
-    """As pooling, after the axes to be reduced have been moved to the end."""
+    """Read it as pooling, after the axes to be reduced have been moved to the end."""
     named = {"axis" if "axis" in call.kwargs else "dim": None}
     dim, rank = call.given(**named, keepdim=False, dtype=None)[0], len(call.shape) + 1
     axes = sorted(a % rank - 1 for a in per_axis(dim or (), 1))

@@ -35,7 +35,7 @@ LEAST_SOFTNESS = 0.02  # of a step, which has no exact slope to return to
 
 
 def blur(z: Tensor, softness: Tensor) -> Tensor:
-    """The width of the blur for each sample of z, given one softness for each."""
+    """Return the width of the blur for each sample of z, given one softness for each."""
     if z.ndim < 2 or len(z) != len(softness):
         width = softness.mean() * z.square().mean().sqrt()
     else:
@@ -45,7 +45,7 @@ def blur(z: Tensor, softness: Tensor) -> Tensor:
 
 
 def through_steps(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`function(x)` with one fixed blur, for an attack that has no schedule."""
+    """Return `function(x)` with one fixed blur, for an attack that has no schedule."""
     with Surrogates(x.new_full((len(x),), 0.2), steps=True):
         return function(x)
 
@@ -98,7 +98,7 @@ class Surrogates(TorchFunctionMode):
         return z.copy_(result) if value is own else result
 
     def _slope(self, name: str, z: Tensor, plain: Any, args: Any, kwargs: Any) -> Any:
-        """The slope to put in place of this operation's own; None to keep that."""
+        """Return the slope to put in place of this operation's own; None to keep that."""
         if name in BENDS:
             if self.softness is None:
                 return None
@@ -123,7 +123,7 @@ class Surrogates(TorchFunctionMode):
         return slope
 
     def _bump(self, z: Tensor) -> Tensor:
-        """The slope of a blurred step of height 1 at 0."""
+        """Return the slope of a blurred step of height 1 at 0."""
         softness = z.new_zeros(z.shape[:1]) if self.softness is None else self.softness
         width = blur(z, softness.clamp(min=LEAST_SOFTNESS))
         return (z / width).sigmoid_() * (-z / width).sigmoid_() / width
@@ -142,7 +142,7 @@ class Surrogates(TorchFunctionMode):
         return self.twins[id(value)][1] if id(value) in self.twins else value
 
     def _with_twins(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        """The true result, with the gradient of the same operation on the twins."""
+        """Return the true result, with the gradient of the same operation on the twins."""
         floats = [self._twin(a) for a in args]
         first = args[0].clone() if isinstance(args[0], Tensor) else args[0]
         result = func(first, *args[1:], **kwargs)

@@ -32,7 +32,7 @@ METADATA = {
 def read_graph(
     model: nn.Module, probe: Tensor, dtype: torch.dtype = torch.float64, watchful: bool = False
 ) -> Graph:
-    """The folded graph, in `dtype`, that a model in evaluation mode applies to the batch `probe`.
+    """Read the folded graph, in `dtype`, that a model in evaluation mode applies to `probe`.
 
     `watchful` also looks beneath Python, for TorchScript or an extension that reads the values.
 
@@ -63,7 +63,7 @@ def read_graph(
 def read_chain(
     model: nn.Module, probe: Tensor, dtype: torch.dtype = torch.float64, watchful: bool = False
 ) -> Graph:
-    """`read_graph`, for what is defined on a plain sequence of layers only."""
+    """Do as `read_graph` does, for what is defined on a plain sequence of layers only."""
     return unbranched(read_graph(model, probe, dtype, watchful))
 
 
@@ -77,7 +77,7 @@ def unbranched(graph: Graph) -> Graph:
 
 
 def operation_name(func: Callable[..., Any]) -> str:
-    """One name for `F.relu`, `Tensor.relu_` and `aten.relu.default`, and for properties."""
+    """Return one name for `F.relu`, `Tensor.relu_` and `aten.relu.default`, and for properties."""
     name = getattr(func, "__name__", repr(func))
     if name == "__get__":
         name = func.__self__.__name__  # type: ignore[attr-defined]
@@ -92,7 +92,7 @@ class HeadWatcher(TorchFunctionMode):
     version = 0
 
     def ends(self, output: Tensor) -> bool:
-        """Whether this is the head's own output, not since changed in place."""
+        """Say whether this is the head's own output, not since changed in place."""
         return output is self.output and output._version == self.version
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -65,7 +65,7 @@ class Split:
         return len(self.y)
 
     def head(self, count: int | None) -> "Split":
-        """The first rows, or all of them for None."""
+        """Return the first rows, or all of them for None."""
         return Split(self.x[:count], self.y[:count])
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Split":
@@ -100,7 +100,7 @@ class Data:
 def load_data(
     name: str, folder: Path, n: int | None = None, side: int | None = None, seed: int | None = None
 ) -> Data:
-    """A data set by name.
+    """Load a data set by name.
 
     Args:
         folder: where downloads are looked for and kept.
@@ -127,7 +127,7 @@ def needs_download(name: str, folder: Path) -> bool:
 
 
 def balanced_rows(labels: Tensor, n: int) -> Tensor:
-    """The first n rows when the classes take turns, each in its own order."""
+    """Return the first n rows when the classes take turns, each in its own order."""
     y = labels.cpu().numpy()
     counts = np.bincount(y)
     if not 2 <= n <= counts.min() * len(counts):
@@ -171,7 +171,7 @@ def _mnist5k() -> tuple[Split, Split]:
 
 
 def _cifar100_subset(folder: Path) -> tuple[Split, Split]:
-    """100 training and 20 test images a class: from a prepared file, or cut from the full set."""
+    """Take 100 training and 20 test images a class, from a prepared file or the full set."""
     path = folder / "cifar100_subset.npz"
     splits = []
     for split, size in (("train", 10_000), ("test", 2_000)):

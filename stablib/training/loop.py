@@ -102,7 +102,7 @@ class Trainer:
 
     @torch.enable_grad()
     def step(self, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-        """One update on one batch. Returns the loss without waiting for the device."""
+        """Make one update on one batch. Returns the loss without waiting for the device."""
         recipe = self.recipe
         x = crop_and_flip(x, generator) if recipe.augment else x
         x = x.contiguous(memory_format=torch.channels_last) if recipe.channels_last else x
@@ -186,7 +186,7 @@ class Trainer:
 
 
 def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
-    """A fresh trainer, on the device that holds the data."""
+    """Return a fresh trainer, on the device that holds the data."""
     device = data.train.x.device
     train = data.train.to(device, run.dtype)
     model = run.build(tuple(train.x.shape[1:]), data.classes).to(device)
@@ -205,12 +205,12 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
 
 
 def norm_epochs(epochs: int) -> set[int]:
-    """The epochs after which norms are noted: enough for a curve, and dense at its steep start."""
+    """Pick the epochs that note the norms: enough for a curve, and dense at its steep start."""
     return {1, 2, 4, 8} | {math.ceil(epochs * k / 20) for k in range(1, 21)}
 
 
 def layer_norms(model: nn.Module, probe: Tensor) -> dict[str, float]:
-    """The Frobenius norm of each weight, with BatchNorm folded in."""
+    """Return the Frobenius norm of each weight, with BatchNorm folded in."""
     layers = read_chain(model.eval(), probe).layers
     norms = torch.stack([a.weight.norm() for a in layers if isinstance(a, Dense | Conv)])
     return {f"norm_{i}": norm for i, norm in enumerate(norms.tolist(), 1)}

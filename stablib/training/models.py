@@ -41,7 +41,7 @@ def mlp(
 
 
 def cnn(sample_shape: tuple[int, ...], width: int, depth: int, classes: int) -> nn.Module:
-    """An MLP's last hidden layer, after convolutions that each halve the image's side.
+    """Build convolutions that each halve the image's side, and then an MLP's last hidden layer.
 
     Their channels double, up to half the width.
     """

@@ -68,7 +68,7 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
 
 
 def _by_symmetry(x: Tensor, steps: int) -> Tensor:
-    """The same steps. Two of a step's three products are symmetric, so half of each will do."""
+    """Take the same steps. Two of the three products are symmetric, so half of each will do."""
     a, b, c = NEWTON_SCHULZ
     gram, mixed = x.new_zeros(2, len(x), len(x))
     for _ in range(steps):
@@ -82,7 +82,7 @@ def _by_symmetry(x: Tensor, steps: int) -> Tensor:
 
 
 def _on_the_spectrum(x: Tensor, steps: int) -> Tensor:
-    """The same polynomial, applied to the singular values themselves.
+    """Apply the same polynomial to the singular values themselves.
 
     This takes about half the arithmetic, but unlike matrix products it gains little from threads.
     """
@@ -96,7 +96,7 @@ def _on_the_spectrum(x: Tensor, steps: int) -> Tensor:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device computes in it natively. Emulated, it is slower than float32."""
+    """Say whether the device computes in it natively. Emulated, it is slower than float32."""
     if device.type == "cuda" and torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cuda" or cpu_has_bfloat16()  # a cluster's GPUs cannot be asked

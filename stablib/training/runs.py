@@ -69,7 +69,7 @@ class Run:
         return {"kind": self.kind, **given}
 
     def build(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
-        """The untrained model for this seed. The global random state is left as it was."""
+        """Return the untrained model for this seed. The global random state is left as it was."""
         with seeded(self.seed), torch.device("cpu"):
             model = self._architecture(sample_shape, classes).to(self.dtype)
             for layer in model.modules() if self.float64 and self.redraws_weights else ():
@@ -279,6 +279,6 @@ def batch_starts(samples: int, batch_size: int) -> range:
 
 
 def run_from(settings: dict[str, Any]) -> Run:
-    """The inverse of `Run.settings`."""
+    """Undo `Run.settings`."""
     kinds: dict[str, type[Run]] = {"mlp": MLPRun, "vgg": VGGRun}
     return kinds[settings["kind"]](**{k: v for k, v in settings.items() if k != "kind"})

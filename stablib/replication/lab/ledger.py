@@ -23,7 +23,7 @@ class Ledger:
         return "in tables" if run in self.tabled else self.jobs[run].entry.status()
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """As they stand now. A run without a result has one row, with its status."""
+        """Return them as they stand now. A run without a result has one row, with its status."""
         return {
             name: pd.DataFrame([row for run in sweep.runs for row in self._rows(name, run)])
             for name, sweep in self.sweeps.items()
@@ -76,7 +76,7 @@ def _asking_for(job: Job, sources: Mapping[str, Source]) -> Job:
 def _in_tables(
     job: Job, sources: Mapping[str, Source], known: dict[str, Rows], either: bool
 ) -> dict[str, Rows]:
-    """The run's rows for each of these tables, or for none of them."""
+    """Return the run's rows for each of these tables, or for none of them."""
     twins = [job]
     if either and not job.run.float64:
         other = replace(job.run, mixed_precision=not job.run.mixed_precision)

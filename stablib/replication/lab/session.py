@@ -77,7 +77,10 @@ class Lab:
         return (read_json(self.settings_file) or {})["hardware"]
 
     def as_trained(self, run: Run) -> Run:
-        """The run in the precision that it gets here. docs/parameters.md has the defaults."""
+        """Return the run in the precision that it gets here.
+
+        docs/parameters.md has the defaults.
+        """
         settings, device = self.settings, self.device
         mixed, float64 = settings.mixed_precision, settings.float64 or run.float64
         if mixed is None:
@@ -115,7 +118,7 @@ class Lab:
         return {name: table for name, table in tables.items() if (table["status"] == "done").any()}
 
     def borrowed(self, notebook: str, *names: str) -> dict[str, pd.DataFrame]:
-        """The finished rows of another notebook's tables, which are made now if it has not run."""
+        """Read the finished rows of another notebook's tables, made now if it has not run."""
         has_run = replace(self, notebook=notebook).settings_file.exists()
         if not (has_run or self.settings.redraw):
             open_lab(notebook, asdict(self.settings))[0].results()
@@ -125,11 +128,11 @@ class Lab:
     def measure(
         self, name: str, runs: Sequence[Run], function: Callable[..., Rows], **settings: Any
     ) -> pd.DataFrame:
-        """The table of `function(model, data, **settings)` over the runs, training where needed."""
+        """Tabulate `function(model, data, **settings)` over the runs, training where needed."""
         return self.measure_all({name: Sweep(runs, Measurement(function, settings))})[name]
 
     def histories(self, name: str, runs: Sequence[Run]) -> pd.DataFrame:
-        """A row for each epoch of each run."""
+        """Return a row for each epoch of each run."""
         return self.measure_all({name: Sweep(runs, history)})[name]
 
     def measure_all(
@@ -214,12 +217,12 @@ class Lab:
         write_json(self.settings_file, record | {"tables": names})
 
     def in_force(self, names: Iterable[str]) -> str:
-        """A sentence with the profile, and the values that these parameters have under it."""
+        """Say which profile this is, and what values these parameters have under it."""
         values = [f"{name} = {json.dumps(getattr(self.grid, name))}" for name in names]
         return f"This run has the {self.settings.profile} profile: {'; '.join(values)}."
 
     def scale(self, table: pd.DataFrame) -> str:
-        """The data, sizes and seeds behind a table, for the caption of its figure."""
+        """Return the data, sizes and seeds behind a table, for the caption of its figure."""
         return f"{describe_scale(table)}; {self.settings.profile} profile"
 
 

@@ -39,7 +39,7 @@ PASSES: dict[str, Callable[[dict[str, Any]], float]] = {
 
 
 def dry_run(labs: Sequence[Lab]) -> str:
-    """The runs of these notebooks, their state in the store, and the time that each part needs."""
+    """List these notebooks' runs, their state in the store, and the time that each part needs."""
     store = open_store(labs[0].settings.store_dir, create=False)
     device, trained, rows = labs[0].local_device, set[Run](), []
     for lab in sorted(labs, key=lambda lab: lab.notebook == "03"):  # notebook 4 has its runs

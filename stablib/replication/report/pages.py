@@ -57,7 +57,7 @@ class Page:
 
 
 def write_report(folder: Path) -> Path:
-    """A page for each executed notebook in the folder, the overview, and the claims as files."""
+    """Write a page for each executed notebook in the folder, the overview, and the claims."""
     paths = sorted(folder.glob("*.ipynb"))
     if not (paths or any(folder.glob("tables/*.csv"))):
         raise ValueError(f"{folder} holds no executed notebook; `stablib run` makes them")
@@ -97,7 +97,7 @@ def write_report(folder: Path) -> Path:
 def _evidence(
     pages: list[Page], table: str, dataset: str = "", architecture: str = ""
 ) -> tuple[str, str] | None:
-    """The address and the name of a claim's own figure, or else of its section."""
+    """Return the address and the name of a claim's own figure, or else of its section."""
     step, section = EVIDENCE[table]
     for page in pages:
         if page.name.startswith(step) and page.body:
@@ -112,7 +112,10 @@ def _evidence(
 
 
 def _missing(tables: Path) -> list[str]:
-    """The runs that the tables are still waiting for. Tables share runs, so each is listed once."""
+    """Return the runs that the tables are still waiting for.
+
+    Tables share runs, so each is listed once.
+    """
     lines, seen = [], set[str]()
     # The table with the most runs goes first, so that they are listed together.
     read = {path.name: pd.read_csv(path) for path in sorted(tables.glob("*.csv"))}

@@ -91,7 +91,7 @@ def _stages(labs: Sequence[Lab]) -> list[tuple[Lab, str | None]]:
 
 
 def _can_be_drawn(lab: Lab) -> bool:
-    """Whether every table has the runs of the notebook's first part, which come first in it."""
+    """Say whether every table has the runs of the notebook's first part, which come first in it."""
     first = next(iter(parts_of(lab.notebook, lab.grid).values()), [])
     for name, sweep in planned(lab.notebook, lab.grid).items():
         if (path := lab.out_dir / "tables" / f"{name}.csv").exists():

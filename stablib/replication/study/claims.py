@@ -33,12 +33,12 @@ JUDGES: dict[str, Callable[[pd.DataFrame], Iterator[Claim]]] = {
 
 
 def claims_table(tables: Path) -> pd.DataFrame:
-    """The papers' claims that the result tables in this folder speak to."""
+    """Return the papers' claims that the result tables in this folder speak to."""
     return _judged(tables).query("role != 'check'").reset_index(drop=True)
 
 
 def checks_table(tables: Path) -> pd.DataFrame:
-    """The checks on those claims: other bounds, efforts and recipes, of which no paper speaks."""
+    """Judge the checks on those claims: bounds, efforts and recipes that no paper speaks of."""
     return _judged(tables).query("role == 'check'").reset_index(drop=True)
 
 

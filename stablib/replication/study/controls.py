@@ -22,7 +22,7 @@ from stablib.training.loop import accuracy
 
 @isolated
 def two_measures(model: nn.Module, data: Data, points: int | None) -> Rows:
-    """The test rows "attack" and "co-stability" of `measurements.stability`, at far less cost.
+    """Measure the test rows "attack" and "co-stability" of `stability`, at far less cost.
 
     A network with steps has no Lipschitz constant, and so no co-stability.
     """
@@ -45,7 +45,7 @@ def two_measures(model: nn.Module, data: Data, points: int | None) -> Rows:
 
 @isolated
 def co_stability_bracket(model: nn.Module, data: Data, points: int | None) -> Rows:
-    """The mean score gap on test points over each end of a bracket on the Lipschitz constant.
+    """Divide the mean score gap on test points by each end of a bracket on the constant L.
 
     ECLipsE's bound is at least the constant, and the largest Jacobian norm found is at most it.
     """
@@ -63,7 +63,7 @@ def co_stability_bracket(model: nn.Module, data: Data, points: int | None) -> Ro
 
 
 def high_effort(model: nn.Module, data: Data, points: int | None) -> Rows:
-    """The mean distance by the default search, and by the nearer of it and a thorough one."""
+    """Return the mean distance by the default search, and with a thorough one added."""
     x = data.test.head(points).x
     default = boundary_distance(model, x).distance
     high = boundary_distance(model, x, effort="high").distance.minimum(default)

@@ -55,7 +55,7 @@ def linf_distances(model: nn.Module, data: Data, points: int | None) -> Rows:
 
 
 def tightest_distances(model: nn.Module, data: Data, points: int, side: str) -> Rows:
-    """The "lower" or the "upper" bounds on test points, at the highest effort."""
+    """Return the "lower" or the "upper" bounds on test points, at the highest effort."""
     part = data.test.head(points)
     lower = upper = part.x.new_zeros(0)
     if side == "lower":
@@ -86,18 +86,18 @@ def _packed(model: nn.Module, split: Split, lower: Tensor, upper: Tensor) -> dic
 
 
 def unpacked(text: str) -> np.ndarray:
-    """The numbers in a cell of the columns `correct`, `lower` and `upper`."""
+    """Return the numbers in a cell of the columns `correct`, `lower` and `upper`."""
     return np.array(text.strip("[]").split(), dtype=float)
 
 
 def robust_radii(row: Any, bound: str) -> np.ndarray:
-    """A row's "lower" or "upper" bounds, with 0 for each misclassified sample."""
+    """Return a row's "lower" or "upper" bounds, with 0 for each misclassified sample."""
     distances = unpacked(row[bound])
     return np.where(unpacked(row["correct"])[: len(distances)], distances, 0)
 
 
 def areas(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each run, with the area under each split's curve and the area between the two.
+    """Tabulate for each run the area under each split's curve, and the area between the two.
 
     `train`, `test` and `gap` are the attack's. `gap_low` and `gap_high` bracket the gap on the
     certified samples, and are undefined without any.
@@ -119,7 +119,7 @@ def _bracket(row: pd.Series) -> tuple[float, float]:
 
 
 def band_width(n: int, delta: float = 0.05) -> float:
-    """How far the population's curve can lie from that of n test points, at any radius.
+    """Return how far the population's curve can lie from that of n test points, at any radius.
 
     This is the inequality of Dvoretzky, Kiefer and Wolfowitz, with Massart's constant. It fails
     with probability at most δ, or δ/2 on each side.
@@ -128,7 +128,7 @@ def band_width(n: int, delta: float = 0.05) -> float:
 
 
 def crossed_interval(effects: np.ndarray, level: float = 0.95) -> Interval:
-    """The mean of a table of seeds by points, with an interval over the choice of both.
+    """Return the mean of a table of seeds by points, with an interval over the choice of both.
 
     The two variances of the mean are added, which counts their interaction twice and so errs on
     the wide side. The degrees of freedom are Satterthwaite's.

@@ -59,7 +59,7 @@ class DataGrid(Grid):
     draw_subsets: bool = False  # each seed trains on a subset of its own
 
     def parts(self) -> list[tuple[str, Self]]:
-        """Each data set with the grid that applies to it."""
+        """Return each data set with the grid that applies to it."""
         return [(name, replace(self, **self.per_dataset.get(name, {}))) for name in self.datasets]
 
 
@@ -251,7 +251,7 @@ class ComplexityGrid(VGGGrid):
         return runs
 
     def _cells(self) -> list[tuple[str, int, Self]]:
-        """Each data set and depth, with the grid that applies to them."""
+        """Return each data set and depth, with the grid that applies to them."""
         return [
             (name, depth, replace(g, **g.per_depth.get(depth, {})))
             for name, g in self.parts()

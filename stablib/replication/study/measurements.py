@@ -40,7 +40,7 @@ def accuracies(model: nn.Module, data: Data) -> Rows:
 def stability(
     model: nn.Module, data: Data, points: int | None, local_points: int, train_share: float = 1.0
 ) -> Rows:
-    """Per split, the mean of each bound on the distance to the boundary, in all of space.
+    """Return for each split the mean of each bound on the distance, in all of space.
 
     "attack" is the upper bound; "co-stability" is paper A's mean score gap over ECLipsE's
     constant, and "paper" the same over √2. The rest are certificates. `looseness` is the attack's
@@ -210,7 +210,7 @@ def gaps_and_norms(
 def complexity_bounds(
     model: nn.Module, data: Data, epsilon: float, steps: int, points: int | None
 ) -> Rows:
-    """Every bound on the robust gap, at the 5th percentile of the attacked training margins."""
+    """Bound the robust gap in every way, at the 5th percentile of attacked training margins."""
     part = data.train.head(points)
     attacked = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
     gamma, n = percentile(_margins(model, Split(attacked, part.y)), 5), len(data.train)
@@ -229,7 +229,7 @@ def complexity_bounds(
 
 
 def margin_brackets(model: nn.Module, data: Data, epsilon: float, steps: int, points: int) -> Rows:
-    """The worst margin of each of the first training samples, from above and from below."""
+    """Return the worst margin of each of the first training samples, from above and from below."""
     part = data.train.head(points)
     attacked = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
     above = _margins(model, Split(attacked, part.y)).tolist()

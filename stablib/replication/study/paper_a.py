@@ -104,7 +104,7 @@ def batch_norm_claims(table: pd.DataFrame) -> Iterator[Claim]:
 
 
 def control_claims(table: pd.DataFrame, when: str = "") -> Iterator[Claim]:
-    """The two rises, in a further experiment. Of these, the paper claims only S(f) for CNNs."""
+    """Judge the two rises in a further experiment. The paper claims only S(f), for CNNs."""
     for runs in _families(table):
         is_cnn = "network" in runs and runs["network"].iloc[0] == "CNN"
         for bound, (name, method) in MEASURES.items():
@@ -128,7 +128,7 @@ def log10_w(rows: pd.DataFrame) -> pd.Series:
 
 
 def is_proven(runs: pd.DataFrame) -> bool:
-    """Whether all the widest networks' lower bounds clear all the narrowest ones' upper bounds.
+    """Say whether all the widest networks' lower bounds clear all the narrowest ones' upper bounds.
 
     Few points are certified, so the attack is taken on those same points.
     """
@@ -138,7 +138,7 @@ def is_proven(runs: pd.DataFrame) -> bool:
 
 
 def _families(table: pd.DataFrame) -> list[pd.DataFrame]:
-    """The runs that differ only in width and seed, or in what a table sets side by side."""
+    """Return the runs that differ only in width and seed, or in what a table sets side by side."""
     keys = [name for name in ("dataset", "depth", "network") if name in table]
     return [runs for _, runs in table.groupby(keys, sort=False)]
 
@@ -205,13 +205,13 @@ def sam_claims(table: pd.DataFrame) -> Iterator[Claim]:
 
 
 def _test_rows(runs: pd.DataFrame, bound: str) -> pd.DataFrame:
-    """With the one row of each run that has no result. One that diverged did not fit."""
+    """Pick one bound's, and the one row of each run that has no result, as if it diverged."""
     chosen = (runs["split"] == "test") & (runs["bound"] == bound)
     return runs[chosen | (runs["status"] != "done")]
 
 
 def correlation(rows: pd.DataFrame, level: float = 0.95) -> Interval:
-    """Of `y` with test accuracy. Correlations crowd against ±1, so they are averaged in z."""
+    """Correlate `y` with test accuracy. Correlations crowd against ±1, so they average in z."""
     found = [seed["y"].corr(seed["test_accuracy"]) for _, seed in rows.groupby("seed")]
     z = np.arctanh(np.clip(found, -1 + 1e-9, 1 - 1e-9))
     ours, low, high = np.tanh(seed_interval(pd.Series(z), level))

@@ -60,7 +60,7 @@ def _any_generalises(rows: pd.DataFrame) -> pd.Series:
 
 
 def constant_error(rows: pd.DataFrame) -> pd.Series:
-    """Of always naming one class, attacked or not. The test sets are balanced, or nearly."""
+    """Return the error of always naming one class. The test sets are balanced, or nearly."""
     return 1 - 1 / rows["dataset"].map(_CLASSES)
 
 
@@ -116,7 +116,7 @@ def paired(rows: pd.DataFrame, column: str) -> pd.Series:
 
 
 def ratios(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each finished pair of runs: adversarial less standard, in logarithms."""
+    """Return a row for each finished pair of runs: adversarial less standard, in logarithms."""
     cell = ["dataset", "depth", "n", "width", "lr", "tau", "epochs", "seed"]
     columns = ["log10_frobenius", "log10_gamma", "log10_W_frobenius", "log10_W_clean"]
     runs = with_weight_factors(table).set_index(cell)
@@ -126,13 +126,13 @@ def ratios(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def map_cells(pairs: pd.DataFrame) -> pd.DataFrame:
-    """The map's pairs without the short recipe, whose size has no other recipe."""
+    """Return the map's pairs without the short recipe, whose size has no other recipe."""
     pairs = pairs.assign(τ=[float(f"{tau:.2g}") for tau in pairs["tau"]])  # the decay was rounded
     return pairs[pairs.groupby("n")["tau"].transform("nunique") > 1]
 
 
 def map_effects(pairs: pd.DataFrame) -> pd.DataFrame:
-    """Each factor's highest level less its lowest, in log10 of the ratio of norm products.
+    """Return each factor's highest level less its lowest, in log10 of the ratio of norm products.
 
     A map with holes has none, since its factors would be confounded.
     """
@@ -147,14 +147,20 @@ def map_effects(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def at_every_depth(runs: pd.DataFrame) -> pd.DataFrame:
-    """The adversarial runs at the n with most depths. The bound puts the effect of n into C."""
+    """Return the adversarial runs at the n with most depths.
+
+    The bound puts the effect of n into C.
+    """
     robust = runs[runs["training"] == "adversarial"]
     depths = robust.groupby("n")["depth"].nunique()
     return robust[robust["n"] == depths[::-1].idxmax()] if len(depths) else robust
 
 
 def _were_read_first(rows: pd.DataFrame) -> pd.Series:
-    """The runs whose results we knew when we set the requirements. They can confirm nothing."""
+    """Return the runs whose results we knew when we set the requirements.
+
+    They can confirm nothing.
+    """
     recipe = {"dataset": PRIMARY_DATA, "depth": PRIMARY_DEPTH, "width": 0.25, "n": 10_000}
     recipe |= {"weight_decay": PAPER_DECAY}
     return rows[list(recipe)].eq(pd.Series(recipe)).all(axis=1) & (rows["seed"] <= 2)

@@ -36,7 +36,7 @@ PARTS = {
 
 
 def parts_of(notebook: str, grid: Grid) -> dict[str, list[Run]]:
-    """Each of the notebook's runs is in one part. Notebook 3 has those of notebook 4."""
+    """Put each of the notebook's runs in one part. Notebook 3 has those of notebook 4."""
     names = [name for name, part in PARTS.items() if part.notebook == notebook.replace("3", "4")]
     chosen: dict[str, Collection[Run]] = {}
     if isinstance(grid, ComplexityGrid):
@@ -61,7 +61,7 @@ def parts_of(notebook: str, grid: Grid) -> dict[str, list[Run]]:
 
 
 def wanted_runs(notebook: str, grid: Grid, only: Collection[str]) -> list[Run]:
-    """Those of these parts, or of all, and always those of the notebook's first part."""
+    """Return those of these parts, or of all, and always those of the first part."""
     parts = list(parts_of(notebook, grid).items())
     return [
         r for k, (name, runs) in enumerate(parts) if not k or not only or name in only for r in runs
@@ -69,7 +69,7 @@ def wanted_runs(notebook: str, grid: Grid, only: Collection[str]) -> list[Run]:
 
 
 def obstacles(notebook: str, grid: Grid) -> Iterator[str]:
-    """What will keep the grid from a verdict, however its runs turn out."""
+    """Yield what will keep the grid from a verdict, however its runs turn out."""
     if notebook not in ("04", "05", "06") or not isinstance(grid, MLPGrid | VGGGrid):
         return
     runs = grid.runs()

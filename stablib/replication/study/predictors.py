@@ -14,7 +14,7 @@ PREDICTORS = ("S(f)", "S*/L", "Frobenius product", "spectral product", "W")
 
 
 def predictors(stability: pd.DataFrame, norms: pd.DataFrame) -> pd.DataFrame:
-    """A row for each run, with log₁₀ of every predictor."""
+    """Return a row for each run, with log₁₀ of every predictor."""
     means = stability.query("split == 'test'").pivot_table("mean", "run", "bound")
     logged = np.log10(means.reindex(index=norms["run"], columns=["attack", "co-stability"]))
     values = *logged.to_numpy().T, norms["log10_frobenius"], norms["log10_spectral"], log10_w(norms)
@@ -24,7 +24,7 @@ def predictors(stability: pd.DataFrame, norms: pd.DataFrame) -> pd.DataFrame:
 def correlations(
     runs: pd.DataFrame, names: Sequence[str] = PREDICTORS, outcome: str = "test_accuracy"
 ) -> pd.DataFrame:
-    """Of each predictor with the outcome, with 95% intervals, for one data set and depth."""
+    """Correlate each predictor with the outcome, with 95% intervals, for one data set and depth."""
     rows = []
     with np.errstate(all="ignore"):
         for name in names:
@@ -36,7 +36,7 @@ def correlations(
 
 
 def weakest_within(runs: pd.DataFrame, name: str) -> Interval:
-    """The correlation within widths, without the one network that does most for it."""
+    """Return the correlation within widths, without the one network that does most for it."""
     found = [correlations(runs.drop(run), [name]).at[0, "within"] for run in runs.index]
     return min(found, key=lambda interval: abs(interval[0]))
 

@@ -13,7 +13,7 @@ VARIABLE = "STABLIB_REFERENCE"
 
 
 def unavailable() -> str | None:
-    """Why the reference networks and their data cannot be used, or None if they can."""
+    """Say why the reference networks and their data cannot be used, or None if they can."""
     if not os.environ.get(VARIABLE) or not _loader().exists():
         return f"{VARIABLE} does not name a folder with reference_nets.py"
     if any(needs_download(name, _data_dir()) for name in ("mnist", "cifar10")):
@@ -27,7 +27,7 @@ def network(name: str) -> nn.Module:
 
 
 def test_images(name: str, count: int | None = None) -> Split:
-    """The first test images of the network's data set, in the shape that it takes."""
+    """Return the first test images of the network's data set, in the shape that it takes."""
     test = load_data(name.split("_")[0], _data_dir()).test.head(count)
     return Split(test.x.flatten(1), test.y) if "mlp" in name else test
 

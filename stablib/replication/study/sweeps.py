@@ -43,12 +43,12 @@ class Sweep:
 
 
 def history(job: Job) -> Rows:
-    """A row for each epoch."""
+    """Return a row for each epoch."""
     return job.entry.record().get("history", [])
 
 
 def norm_curves(job: Job) -> Rows:
-    """Each layer's folded norm, before training and after the epochs at which it was noted."""
+    """Return each layer's folded norm, before training and at the epochs that noted it."""
     start = job.entry.record().get("start", {})
     lines = [line for line in (start, *history(job)) if "norm_1" in line]
     rows = [{k: v for k, v in line.items() if k not in ("loss", "seconds")} for line in lines]
@@ -56,7 +56,7 @@ def norm_curves(job: Job) -> Rows:
 
 
 def planned(notebook: str, grid: Grid) -> dict[str, Sweep]:
-    """By the table's name. Runs are trained in the order in which they first appear."""
+    """Return each table's sweep. Runs are trained in the order in which they first appear."""
     match grid:
         case LawGrid():
             sweeps = {

@@ -40,7 +40,7 @@ def read_table(path: Path) -> pd.DataFrame:
 
 
 def finished(folder: Path, name: str) -> pd.DataFrame | None:
-    """The rows of a table's trained and measured runs; None if there are none."""
+    """Return the rows of a table's trained and measured runs; None if there are none."""
     if not (path := folder / f"{name}.csv").exists():
         return None
     table = rows_with(read_table(path), ["done"])
@@ -48,7 +48,7 @@ def finished(folder: Path, name: str) -> pd.DataFrame | None:
 
 
 def rows_with(table: pd.DataFrame, statuses: Sequence[str]) -> pd.DataFrame:
-    """With the types that they would have had without the others, whose gaps make floats."""
+    """Pick rows, with the types that they would have without the others, whose gaps make floats."""
     kept = table[table["status"].isin(statuses)]
     if len(kept) == len(table):
         return table
@@ -67,13 +67,16 @@ def _regime(row: dict[str, Any], dataset: str, grid: dict[str, Any]) -> dict[str
 
 
 def result_id(job: Job, source: Source) -> str:
-    """The run's key and the measurement's identity, less the weights, which differ by machine."""
+    """Hash the run's key and the measurement, but not the weights, which differ by machine."""
     method = source.method if isinstance(source, Measurement) else source.__name__
     return f"#{digest([job.entry.key, method, job.data.test.fingerprint])}"
 
 
 def known_results(folder: Path) -> dict[str, Rows]:
-    """The finished rows of every table in or below a folder. The nearest copy of a result wins."""
+    """Return the finished rows of every table in or below a folder.
+
+    The nearest copy of a result wins.
+    """
     known: dict[str, Rows] = {}
     for path in sorted(folder.rglob("*.csv"), key=lambda path: (len(path.parts), path)):
         try:
@@ -105,7 +108,7 @@ def set_aside_displaced(path: Path, table: pd.DataFrame, store: Store) -> None:
 
 
 def stored_result(job: Job, source: Source) -> Rows:
-    """The store's rows under their labels, or one row that says why there are none."""
+    """Return the store's rows under their labels, or one row that says why there are none."""
     status, rows = job.entry.status(), None
     if not isinstance(source, Measurement):
         rows = source(job) if status in SETTLED else None

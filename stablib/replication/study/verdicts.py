@@ -49,7 +49,7 @@ class Question:
 
 
 def judge(question: Question, rows: pd.DataFrame) -> Claim:
-    """The verdict of one data set's runs."""
+    """Return the verdict of one data set's runs."""
     kept, reason = _eligible(question, rows)
     level = 1 - 0.05 / max(question.family, 1)
     with np.errstate(all="ignore"):
@@ -99,7 +99,7 @@ def _eligible(question: Question, rows: pd.DataFrame) -> tuple[pd.DataFrame, str
 
 
 def _complete(rows: pd.DataFrame, column: str) -> pd.DataFrame:
-    """The largest block of a sweep under way in which every seed has the same values of a column.
+    """Keep the largest block of runs in which every seed has the same values of a column.
 
     A trend through other values would be another effect. One seed gives no interval, so it is
     taken alone only if no two seeds share a trend.

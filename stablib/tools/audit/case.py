@@ -91,7 +91,7 @@ def open_case(options: Options) -> Case:
 
 
 def _demonstration(options: Options) -> Options:
-    """The first network of notebook 3's quick profile, trained now if need be."""
+    """Return the first network of notebook 3's quick profile, trained now if need be."""
     run = MLPRun(dataset="mnist5k", width=32, epochs=40, float64=True)
     job = Job(run, open_store(options.store_dir), chosen_folder(None, "STABLIB_DATA", "data"))
     perform_all([job], Settings(device=options.device))
@@ -115,7 +115,7 @@ def _box(options: Options, parts: list[Samples], notes: list[str]) -> Box:
 
 
 def _per_value(values: tuple[float, ...], samples: Samples) -> Tensor:
-    """One value for all, for each channel or for each feature, spread over a sample's shape."""
+    """Spread one value for all, for each channel or for each feature over a sample's shape."""
     shape, given = samples.x.shape[1:], torch.tensor(values, dtype=torch.float32)
     channels = (samples.picture or shape)[0]
     if len(given) in (1, channels, math.prod(shape)):

@@ -51,7 +51,10 @@ def accuracy_bands(case: Case, findings: Sequence[Findings]) -> Figure:
 
 
 def least_stable(case: Case, findings: Findings, count: int = 6) -> Figure | None:
-    """The samples nearest to the boundary, beside their boundary points. None if there is none."""
+    """Return the samples nearest to the boundary, beside their boundary points.
+
+    None if there is none.
+    """
     nearest = findings.stability.samples.query("found").nsmallest(count, "upper")
     if nearest.empty:
         return None

@@ -191,12 +191,12 @@ def _norms_and_bounds(
 def side_by_side(
     findings: Sequence[Findings], column: Callable[[Findings], dict[str, Any]]
 ) -> pd.DataFrame:
-    """A row for each quantity and a column for each model."""
+    """Return a row for each quantity and a column for each model."""
     return pd.DataFrame({f.name: column(f) for f in findings}).rename_axis("quantity").reset_index()
 
 
 def per_class(case: Case, findings: Findings) -> pd.DataFrame:
-    """The bracket for each true class, or each predicted one, the least stable first."""
+    """Return the bracket for each true class, or each predicted one, the least stable first."""
     samples = findings.stability.samples
     rows = [
         {"class": case.test.class_names[index], "number": index, "samples": len(part)}

@@ -32,7 +32,7 @@ class Subject:
 
 
 def load_subjects(options: Options) -> list[Subject]:
-    """One subject for each file of weights, or the model as it comes if there is none."""
+    """Return one subject for each file of weights, or the model as it comes if there is none."""
     assert options.model is not None
     base = _load_model(options.model, options)
     if not options.weights:

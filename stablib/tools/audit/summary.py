@@ -57,7 +57,7 @@ def reservations(each: Findings) -> list[str]:
 
 
 def down(value: float, rounding: str = ROUND_FLOOR) -> str:
-    """Three digits that are still a bound."""
+    """Round a lower bound down to three digits."""
     return f"{float(Context(3, rounding).create_decimal(f'{value:.12g}')):g}"
 
 

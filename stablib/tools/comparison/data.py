@@ -25,7 +25,7 @@ Part = tuple[np.ndarray, np.ndarray]
 
 
 def own_data(data: Any, reading: Mapping[str, Any], notes: list[str]) -> Data:
-    """From a path, a Dataset or (x, y), or from a pair of those for training and test."""
+    """Read a path, a Dataset or (x, y), or a pair of those for training and test."""
     reject_unknown(reading, READING)
     options = overridden(Options(limit=2**62), reading)
     given = data if isinstance(data, tuple | list) and all(map(_is_whole, data)) else [data]

@@ -56,7 +56,7 @@ class Comparison:
         )
 
     def model(self, variant: str, width: float | None = None, seed: int | None = None) -> nn.Module:
-        """A trained model, on the CPU. The first width and seed, unless they are given."""
+        """Return a trained model, on the CPU. The first width and seed, unless they are given."""
         for job, row in zip(self.jobs, self.runs.itertuples(), strict=True):
             if row.variant == variant and width in (None, row.width) and seed in (None, row.seed):
                 return job.entry.model(job.run)
@@ -65,7 +65,7 @@ class Comparison:
         )
 
     def plot(self) -> Any:
-        """The brackets, the accuracy and the co-stability, as a Matplotlib figure."""
+        """Return the brackets, the accuracy and the co-stability, as a Matplotlib figure."""
         from stablib.tools.comparison.figure import drawn
 
         return drawn(self.runs, self.scale)

@@ -130,7 +130,7 @@ def compare(
 
 @formerly(positional=True)
 def bracket(model: nn.Module, data: Data, *, points: int, box: Any, norm: str, method: str) -> Rows:
-    """What `compare` measures of every run, with paper A's co-stability and paper B's product."""
+    """Take `compare`'s measurements, with paper A's co-stability and paper B's product."""
     x = data.test.head(points).x
     found = measure_stability(model, x, box=box, norm=norm, method=method)
     row: dict[str, Any] = {"lower": found.lower, "upper": found.upper}
@@ -159,7 +159,7 @@ def _distinct(name: str, given: Any) -> list[Any]:
 
 
 def _code(variant: Variant) -> str:
-    """Each part by itself, since each may come from another file."""
+    """Hash each part by itself, since each may come from another file."""
     return digest({item.name: fingerprint(getattr(variant, item.name)) for item in fields(variant)})
 
 

@@ -146,7 +146,7 @@ def _holds_names(path: Path, lines: Lines, notes: list[str]) -> bool:
 
 
 def _counts_evenly(row: np.ndarray) -> bool:
-    """As years or wavelengths do. The last column may be the label's."""
+    """Say whether it steps evenly, as years do. The last column may be the label's."""
     steps = np.diff(row[: max(3, len(row) - 1)])
     return len(steps) > 1 and steps[0] != 0 and np.allclose(steps, steps[0])
 

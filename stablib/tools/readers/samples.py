@@ -37,7 +37,7 @@ class Samples:
 def load_samples(
     name: str, split: str, model: nn.Module, *, shape: Shape, options: Options, notes: list[str]
 ) -> Samples:
-    """`shape` is that of one sample, where the model's source states it."""
+    """Read samples to fit the model. `shape` is that of one, where the model's source has it."""
     model, shape = frozen_copy(model), options.shape or shape
 
     def fits(features: int) -> bool:
@@ -65,7 +65,7 @@ def load_samples(
 
 
 def _square(features: int) -> Shape | None:
-    """The square grey or colour image with that many values."""
+    """Return the square grey or colour image with that many values."""
     sides = ((channels, math.isqrt(features // channels)) for channels in (1, 3))
     return next(
         ((c, side, side) for c, side in sides if c * side**2 == features and side > 1), None
@@ -195,7 +195,7 @@ def _unflattened(planar: Tensor, notes: list[str]) -> Tensor:
 def _class_indices(
     y: np.ndarray | None, classes: int, options: Options, notes: list[str]
 ) -> tuple[np.ndarray | None, list[str]]:
-    """Each label as an index into the model's scores, and the name of each class."""
+    """Return each label as an index into the model's scores, and the name of each class."""
     names = _given_names(options, classes)
     numbered = names or [str(k) for k in range(classes)]
     if y is None:

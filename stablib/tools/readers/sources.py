@@ -37,7 +37,7 @@ class Source:
 def read_source(
     name: str, split: str, options: Options, fits: Callable[[int], bool], notes: list[str]
 ) -> Source:
-    """`split` ("train" or "test") chooses among the parts of a file or data set that has both."""
+    """Read a file or data set. `split` ("train" or "test") chooses, where it has both."""
     path = Path(name).expanduser()
     if name in DATASETS and not path.is_file():
         folder = chosen_folder(options.data_dir, "STABLIB_DATA", "data")
@@ -89,7 +89,7 @@ def _drawn(name: str, x: np.ndarray, y: np.ndarray | None, options: Options) -> 
 def _choose_keys(
     path: Path, keys: Collection[str], split: str, options: Options, notes: list[str]
 ) -> list[str]:
-    """The key of the inputs, then that of the labels if there is one."""
+    """Return the key of the inputs, then that of the labels if there is one."""
     if options.keys and set(options.keys) <= set(keys):
         return list(options.keys)
     lowered = {key.lower(): key for key in keys}

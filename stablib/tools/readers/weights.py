@@ -38,7 +38,7 @@ class PickledCode(ValueError):
 
 
 def load_without_code(path: Path) -> Any:
-    """The contents of a .safetensors file, or of anything that `torch.save` wrote."""
+    """Return the contents of a .safetensors file, or of anything that `torch.save` wrote."""
     if not path.is_file():
         raise ValueError(f"there is no file {path}; check the path")
     with path.open("rb") as file:
@@ -138,7 +138,7 @@ def _plain(name: str) -> str:
 
 
 def _tensor_dictionaries(value: Any, where: str = "") -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Every dictionary of tensors in a checkpoint, with those under the usual keys first."""
+    """Return every dictionary of tensors in a checkpoint, with those under the usual keys first."""
     if isinstance(value, Mapping):
         if tensors := {_plain(str(k)): v for k, v in value.items() if isinstance(v, Tensor)}:
             yield where, tensors

@@ -24,7 +24,7 @@ TOPICS = {
 
 
 def findings(folder: Path, claims: pd.DataFrame) -> list[dict[str, Any]]:
-    """Those that the folder's tables allow. Each figure is also written as a PDF."""
+    """Return those that the folder's tables allow, and write each figure as a PDF."""
     found = []
     with plt.rc_context():  # the caller's own figures keep their look
         plots.use_theme()

@@ -28,7 +28,10 @@ class Finding:
 
 
 def answer(claims: pd.DataFrame, yes: str, no: str) -> str:
-    """A headline that goes no further than the verdicts do. Both clauses begin in lower case."""
+    """Return a headline that goes no further than the verdicts do.
+
+    Both clauses begin in lower case.
+    """
     verdicts = set(claims["verdict"]) - {"not tested"}
     if not verdicts:
         return f"These runs do not test whether {yes}"
@@ -49,7 +52,7 @@ def listed(phrases: Iterable[str]) -> str:
 
 
 def growth(claims: pd.DataFrame, subject: str, measure: str) -> list[str]:
-    """From claims whose effect is a growth in logarithmic per cent."""
+    """Put into words the claims whose effect is a growth in logarithmic per cent."""
     times = np.exp(claims.set_index("dataset")[["ours", "low", "high"]] / 100).dropna(how="all")
     factors = [
         f"{bracketed(row.ours, row.low, row.high, '.2f')} on {row.Index}"
@@ -60,7 +63,7 @@ def growth(claims: pd.DataFrame, subject: str, measure: str) -> list[str]:
 
 
 def untested(claims: pd.DataFrame) -> list[str]:
-    """A sentence for each claim that has no verdict, with its reason."""
+    """Return a sentence for each claim that has no verdict, with its reason."""
     return [
         f"The claim is not tested for {row.dataset}, {row.architecture}: {row.reason}."
         for row in claims[claims["reason"] != ""].itertuples()

@@ -72,17 +72,14 @@ def _safe_in_cubes(proof: Proof, rows: Tensor, epsilon: float, effort: str) -> T
     points, (budget, most_cases) = proof.points(rows), EFFORTS[effort]
     each_case = _PASSES_A_STEP * branching.STEPS * row_costs(points)[-1]
     bounds = crown(points, proof.x.new_full((len(rows),), epsilon))
-    leads = points.gaps * (1 - ROUNDING) - proof.stray
+    leads = points.gaps * (1 - ROUNDING)
     return proven_by_cases(bounds, leads, min(most_cases, int(budget / each_case)))
 
 
 def _safe_in_balls(proof: Proof, rows: Tensor, radius: float) -> Tensor:
-    """Rounding takes a share of each gap, so the proof must reach that much farther."""
-    gaps = proof.gaps[rows]
-    kept = ((gaps * (1 - ROUNDING) - proof.stray) / gaps).nan_to_num(1).amin(1).clamp(min=0)
-    needed = radius / kept
-    setting = proof.lowered, proof.x[rows], proof.labels[rows], proof.box
-    return ball_radius(*setting, ROUNDING * needed, enough=needed) >= needed
+    needed = proof.x.new_full((len(rows),), radius / (1 - ROUNDING))
+    setting = proof.lowered, proof.x[rows], proof.labels[rows], proof.box, ROUNDING * needed
+    return ball_radius(*setting, enough=needed, stray=proof.stray) >= needed
 
 
 @isolated
@@ -104,7 +101,7 @@ def certified_margins(
     def by_crown(i: Tensor) -> Tensor:
         points = proof.points(i)
         bounds = crown(points, proof.x.new_full((len(i),), epsilon), POINT_BUDGET)
-        return _less(points.gaps, bounds.rises(), proof)
+        return _less(points.gaps, bounds.rises())
 
     parts = proof.parts(torch.arange(len(x), device=x.device))
     return _global_margins(proof, threat).fmax(in_parts("CROWN", parts, by_crown, x))
@@ -131,11 +128,11 @@ def _prepared(
 
 
 def _global_margins(proof: Proof, threat: Threat) -> Tensor:
-    return _less(proof.gaps, threat.epsilon * proof.constants("eclipse", threat.norm), proof)
+    return _less(proof.gaps - proof.stray, threat.epsilon * proof.constants("eclipse", threat.norm))
 
 
-def _less(gaps: Tensor, rises: Tensor, proof: Proof) -> Tensor:
-    margins = gaps * (1 - ROUNDING * gaps.sign()) - rises * (1 + ROUNDING) - proof.stray
+def _less(gaps: Tensor, rises: Tensor) -> Tensor:
+    margins = gaps * (1 - ROUNDING * gaps.sign()) - rises * (1 + ROUNDING)
     return margins.amin(1).nan_to_num(-math.inf, math.inf, -math.inf)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stablib.certificates.core.eclipse import output_gram, within_range
+from stablib.certificates.core.guard import ask
 from stablib.certificates.core.operators import stretched
 from stablib.certificates.tuning.eclipse import tuned_multipliers
 from stablib.network.classifier import prepare
@@ -93,7 +94,7 @@ def output_grams(
     first, later = weights[0] @ weights[0].T, weights[1:]
     found = [output_gram(first, later)]
     if tuned and later and found[0].any():
-        found.append(output_gram(first, later, tuned_multipliers(first, later, dtype)))
+        found.append(output_gram(first, later, ask(tuned_multipliers, first, later, dtype)))
     return found
 
 

@@ -43,7 +43,7 @@ class Proof:
         return lowered(self.graph)
 
     def points(self, rows: Tensor | slice) -> Points:
-        return Points.of(self.lowered, self.x[rows], self.labels[rows], self.box)
+        return Points.of(self.lowered, self.x[rows], self.labels[rows], self.box, self.stray)
 
     def parts(self, rows: Tensor) -> list[Tensor]:
         """Cut the rows into batches for the backward bounds."""

@@ -94,7 +94,8 @@ def certify(
     radii, note = {}, None
     for method in methods or ("tuned", "local"):
         # The local bound starts from ECLipsE's.
-        ratios = proof.gaps / proof.constants("eclipse" if method == "local" else method, norm)
+        constants = proof.constants("eclipse" if method == "local" else method, norm)
+        ratios = (proof.gaps - proof.stray) / constants
         # A gap of 0 that nothing can change gives 0 / 0. The label then rests on a tie.
         radii[method] = ratios.nan_to_num_(0, math.inf, 0).amin(1).clamp_(min=0)
     if "local" in radii:
@@ -110,19 +111,20 @@ def certify(
                 is_auto=is_auto,
                 light_tuning=light_tuning,
             )
-            known[rows], note = _local(proof, rows, known[rows], plan), plan.note
+            known[rows], note = _local(proof, rows, known[rows], plan, norm), plan.note
             if plan.ball is None and not plan.crown:
                 del radii["local"]
-    kept = (1 - proof.stray / proof.gaps.amin(1)).nan_to_num_(0).clamp_(0, 1) * (1 - ROUNDING)
-    return Certified({name: (r * kept).nan_to_num(0, math.inf) for name, r in radii.items()}, note)
+    return Certified({name: radius * (1 - ROUNDING) for name, radius in radii.items()}, note)
 
 
-def _local(proof: Proof, rows: Tensor, known: Tensor, plan: LocalPlan) -> Tensor:
+def _local(proof: Proof, rows: Tensor, known: Tensor, plan: LocalPlan, norm: str) -> Tensor:
     """Raise the known radii of these rows by the local certificates of the plan."""
     if plan.ball is not None:
-        around = proof.ball_around(plan.norm)
+        around = proof.ball_around(norm)
         setting = proof.lowered, proof.x[rows], proof.labels[rows], proof.box, known * around
-        found = ball_radius(*setting, budget=plan.ball, light_tuning=plan.light_tuning)
+        found = ball_radius(
+            *setting, budget=plan.ball, light_tuning=plan.light_tuning, stray=proof.stray
+        )
         known = known.fmax(found / around)
     if not plan.crown:
         return known

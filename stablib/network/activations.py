@@ -20,7 +20,8 @@ class Kind:
     """A continuous function of each neuron. The tests check every row's facts numerically.
 
     Attributes:
-        function: takes the input, and then the arguments.
+        function: takes the input, and then the arguments. Its autograd derivative is trusted to
+            float64's precision, which that of `F.hardsigmoid`, for one, does not have.
         slopes: gives limits on its slope everywhere, from the arguments.
         bends: gives its kinks and inflections, rising. Between them it must be convex or concave.
         arguments: PyTorch's names for them, in its order and with its defaults.

@@ -1,14 +1,18 @@
 """The core, handed arbitrary multipliers. Whatever it then claims must hold."""
 
 import math
+import operator
 import random
 
 import pytest
 import torch
 from exact import cube_distance, plane_distance, random_network
+from helpers import linear, relu_net
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
+import stablib
 from stablib.certificates.core import ellipsoid, energy
 from stablib.certificates.core.ball import BallProof
 from stablib.certificates.core.cases import CaseProof
@@ -21,7 +25,27 @@ from stablib.network.classifier import prepare
 
 SEEDS, BOXES = st.integers(0, 10**6), st.sampled_from([None, (0, 1)])
 WILDNESS = st.sampled_from([0, 0, 0.05, 0.5])  # the share of numbers that are nonsense
-NONSENSE = torch.tensor([0, -1, -1e-3, -50, 1, 7, 1e12, -1e12, math.inf, -math.inf, math.nan])
+NONSENSE = torch.tensor(
+    [
+        0,
+        -0.0,
+        -1,
+        -1e-3,
+        -50,
+        1,
+        7,
+        5e-324,
+        1e-200,
+        1e12,
+        1e17,
+        -1e17,
+        1e200,
+        math.inf,
+        -math.inf,
+        math.nan,
+    ],
+    dtype=torch.float64,
+)
 
 
 class Arbitrary:
@@ -68,7 +92,7 @@ class Arbitrary:
         return c * self.uniform(c), scale * self.chance.choice([0.1, 1, 10])
 
     def at_input(self, g, room):
-        return 10 * self.uniform(g[:, :, :1])
+        return 10 * self.uniform(self.chance.choice([g, g[:, :, :1]]))
 
     def slopes(self, region):
         return self.uniform(region.z[:, None]), self.uniform(region.z[:, None])
@@ -150,4 +174,63 @@ def test_no_multipliers_give_too_small_a_lipschitz_constant(seed, wildness, size
 def test_no_guess_is_confirmed_below_the_top_eigenvalue(guess):
     gram = torch.tensor([[[2.0, 1], [1, 2]]]).double()
     top = confirmed_top(gram, gram.new_tensor([[guess]]))
-    assert top >= 3 if guess > 1.5 else top.isnan()
+    assert top >= 3 if 1.5 < guess < math.inf else top.isnan()
+
+
+def one_neuron(shift, scale, lead, box):
+    """At x = 0, the gap lead + scale · relu(x + shift) closes at a distance of ½."""
+    model = nn.Sequential(linear([[1]], [shift]), nn.ReLU(), linear([[scale], [0]], [lead, 0]))
+    return Proof.of(*prepare(model.double(), torch.zeros(1, 1).double()), box).points(slice(None))
+
+
+@pytest.mark.parametrize("number", NONSENSE.tolist())
+@pytest.mark.parametrize("place", ["λ", "share", "μ", "b", "slope", "radius"])
+def test_one_extreme_number_among_plain_ones_proves_nothing_false(place, number):
+    def chosen(name, plain, like):
+        return torch.full_like(like, number if name == place else plain)
+
+    class Plain(Arbitrary):
+        def radius(self, i, region, radius):
+            return radius
+
+        def multipliers(self, i, region, blocks, columns):
+            relative = chosen("λ", 1, region.spread)
+            return ellipsoid.Proposal(relative, lambda v, top: chosen("share", 0.5, top))
+
+        def at_layer(self, i, region, c):
+            return chosen("b", 0, c), chosen("μ", 1, c)
+
+        def slopes(self, region):
+            return chosen("slope", 1, region.z[:, None]), torch.ones_like(region.z[:, None])
+
+    for case in ((0, -1, 0.5, None), (1, 1, -0.5, None), (1, 1, -0.5, (-0.7, math.inf))):
+        points = one_neuron(*case)
+        radius = chosen("radius", 100, points.gaps[:, 0])
+        for proof in (
+            BallProof.of(points, first_generators(points)),
+            CubeProof(points, radius.new_zeros(1)),
+        ):
+            proof.attempt(torch.tensor([0]), radius, Plain(0, 0))
+            assert proof.radius <= 0.5 + 1e-12
+
+
+@pytest.mark.parametrize(
+    ("where", "argument"),
+    [
+        ("lipschitz.tuned_multipliers", 0),
+        ("tuning.trial.Trial.for_gaps", 4),
+        ("tuning.trial.Trial.multipliers", 4),
+        ("tuning.energy.Choices.at_layer", 3),
+        ("tuning.ball.search", 1),
+    ],
+)
+def test_tuning_that_changes_what_it_was_handed_is_stopped(where, argument, monkeypatch):
+    true = operator.attrgetter(where)(stablib.certificates)
+
+    def careless(*given):
+        given[argument].detach().mul_(2)
+        return true(*given)
+
+    monkeypatch.setattr(f"stablib.certificates.{where}", careless)
+    with pytest.raises(RuntimeError, match="tuning changed a tensor"):
+        stablib.certified_radius(relu_net((4, 8, 8, 3)), torch.rand(2, 4))

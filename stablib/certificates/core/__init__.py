@@ -1,12 +1,16 @@
 """The checks that every certificate passes. Read them beside docs/certificates.md.
 
-The guarantee: take a network, a region around each input, and any numbers at all as multipliers.
-If a module here reports a radius or a bound, it holds for every input of the region. That is in
-exact arithmetic, for the graph that `stablib.network` read; the arithmetic here is in float64.
+The guarantee: take a network, a region around each input, and any numbers as multipliers. If a
+module here reports a radius or a bound, it holds for every input of the region. The argument is in
+exact arithmetic, for the graph that `stablib.network` read. It is computed in float64, and
+multipliers so large or small that rounding could matter are clamped or rejected.
 
 Multipliers come in through a `Proposer`. Poor ones, even negative, infinite or NaN, give a weak
-bound or none. Nothing here imports `stablib.certificates.tuning`, where the good ones are found.
+bound or none, and a wrong shape or index raises. So does a proposer that changes what it is handed.
+One thing is taken on trust: that tuning works on a proof through its methods, and assigns to none
+of its fields. Nothing here imports `stablib.certificates.tuning`.
 
+    guard       the check that tuning only reads
     sectors     what one activation can do within limits on its input
     backward    a linear function of the scores, carried back to the input
     matrices    eigenvalue bounds that a Cholesky factorisation confirms

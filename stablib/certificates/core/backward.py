@@ -33,10 +33,11 @@ class Points:
     room: tuple[Tensor, Tensor] | None  # how far the box lets each feature fall and rise
 
     @staticmethod
-    def of(graph: Graph, x: Tensor, labels: Tensor, box: Box = None) -> "Points":
-        """Run the graph on x. The limits of the box are flat."""
+    def of(graph: Graph, x: Tensor, labels: Tensor, box: Box = None, stray: float = 0) -> "Points":
+        """Run the graph on x. The limits of the box are flat, and every gap gives up `stray`."""
         values = graph.values(x)
         flat = [value.reshape(len(x), -1) for value in values]
+        flat[-1] = flat[-1] - stray * F.one_hot(labels, flat[-1].shape[1]).to(x)
         room = box and ((box[0] - flat[0]).clamp(max=0), (box[1] - flat[0]).clamp(min=0))
         return Points(graph, [value.shape[1:] for value in values], flat, labels, room)
 

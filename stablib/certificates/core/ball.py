@@ -13,6 +13,7 @@ from torch import Tensor
 from stablib.certificates.core import ellipsoid, energy
 from stablib.certificates.core.backward import Points
 from stablib.certificates.core.generators import Generators
+from stablib.certificates.core.guard import ask
 from stablib.certificates.core.sectors import Region
 
 
@@ -35,11 +36,15 @@ class BallProof:
 
     points: Points
     first: Generators
-    radius: Tensor
+    _radius: Tensor
 
     @staticmethod
     def of(points: Points, first: Generators) -> "BallProof":
         return BallProof(points, first, torch.zeros_like(points.gaps[:, 0]))
+
+    @property
+    def radius(self) -> Tensor:
+        return self._radius.clone()
 
     def attempt(self, rows: Tensor, radius: Tensor, proposer: Proposer) -> tuple[Tensor, Tensor]:
         """Try a radius on these rows of the batch, and keep what it proves.
@@ -47,14 +52,14 @@ class BallProof:
         Returns the radius that the bounds hold for, and the one at which they reach a gap.
         """
         points = self.points.taken(rows)
-        found = ellipsoid.propagate(points, self.first, radius, proposer)
+        found = ellipsoid.propagate(points, self.first, radius.clone(), proposer)
         if found is None:
             return radius, 0 * radius
         reached = (points.gaps / points.differences(found.scores).norm(dim=1)).nan_to_num(0)
         plain, nearest = reached.topk(min(proposer.rivals, reached.shape[1]), largest=False)
         rivals, gaps = points.rivals(nearest), points.gaps.gather(1, nearest)
-        multipliers = proposer.for_gaps(found.regions, rivals, gaps, plain)
+        multipliers = ask(proposer.for_gaps, found.regions, rivals, gaps, plain)
         rise = energy.rise_of(points, found.regions, points.output, rivals, multipliers)
         reached = reached.scatter(1, nearest, plain.fmax(rise.reaching(gaps))).amin(1)
-        self.radius[rows] = self.radius[rows].fmax(found.radius.minimum(reached))
+        self._radius[rows] = self._radius[rows].fmax(found.radius.minimum(reached))
         return found.radius, reached

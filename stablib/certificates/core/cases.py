@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stablib.certificates.core.cube import Crown, greatest
+from stablib.certificates.core.guard import ask
 from stablib.certificates.core.sectors import Region
 
 # From a layer's number and c, to b. The axes are case, one objective, and undecided neuron.
@@ -62,7 +63,7 @@ class CaseProof:
         def relax(i: int, c: Tensor) -> Tensor:
             region = self.regions[i]
             own = region.undecided(c)
-            b = proposer(i, own)
+            b = region.moderated(own, ask(proposer, i, own))
             with torch.no_grad():
                 middle = (region.wedges.near + region.wedges.far) / 2
                 is_ruled_out = self.sides[i] * (middle - region.bend) < 0

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stablib.certificates.core.backward import Points
+from stablib.certificates.core.guard import ask
 from stablib.certificates.core.sectors import Region, Wedges
 from stablib.network.layers import Activation, Layer, on_sizes, without_bias
 
@@ -19,6 +20,7 @@ Lines = tuple[Tensor, Tensor, Tensor, Tensor]  # slope and offset: their mean, a
 _Range = tuple[Tensor, Tensor]  # how far each neuron of a value can fall and rise
 _RIVALS_AT_ONCE = 64  # these two only limit the memory in use
 _CPU_VALUES, _GPU_VALUES = 2**17, 2**24
+_OUTWARD = 1 + 1e-13  # on a range's width, or a far end could swallow a near one in rounding
 
 
 class Proposer(Protocol):
@@ -55,11 +57,11 @@ class Crown:
                 ranges.append(_intervals(layer, [ranges[s] for s in sources], shapes))
                 continue
             (s,), z = sources, points.values[sources[0]]
-            index = proposer.to_narrow(i, s, Wedges.of(layer, z, *ranges[s]).sector()[1])
+            index = ask(proposer.to_narrow, i, s, Wedges.of(layer, z, *ranges[s]).sector()[1])
             if index is not None:
                 ranges[s] = crown._narrowed(s, index, *ranges[s])
             region = crown.regions[i] = Region.of(layer, z, *ranges[s])
-            crown.lines[i] = _lines(region, *proposer.slopes(region))
+            crown.lines[i] = _lines(region, *ask(proposer.slopes, region))
             ranges.append(Wedges.of(layer, z, *ranges[s]).extremes())
         return crown
 
@@ -99,20 +101,25 @@ class CubeProof:
     """A batch of points, with the largest radius that has been proven for each."""
 
     points: Points
-    radius: Tensor
+    _radius: Tensor
+
+    @property
+    def radius(self) -> Tensor:
+        return self._radius.clone()
 
     def attempt(self, rows: Tensor, radius: Tensor, proposer: Proposer) -> Tensor:
         """Try a radius on these rows. Returns the largest share of a gap that a rival may gain."""
-        points = self.points.taken(rows)
+        points, radius = self.points.taken(rows), radius.clone()
         rises = Crown.within(points, radius, proposer).rises()
         holds = (rises < points.gaps).all(1)
-        self.radius[rows] = self.radius[rows].fmax(radius.where(holds, 0))
+        self._radius[rows] = self._radius[rows].fmax(radius.where(holds, 0))
         return (rises / points.gaps).amax(1)
 
 
 def greatest(g: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Return the maximum of g·u, (points, objectives), for u between the limits."""
-    return (g @ (high + low)[:, :, None] + g.abs() @ (high - low)[:, :, None])[:, :, 0] / 2
+    middle, half = (high + low) / 2, (high - low) / 2 * _OUTWARD
+    return (g @ middle[:, :, None] + g.abs() @ half[:, :, None])[:, :, 0]
 
 
 def line_height(region: Region, sign: int, slopes: Tensor) -> Tensor:
@@ -122,6 +129,7 @@ def line_height(region: Region, sign: int, slopes: Tensor) -> Tensor:
 
 
 def _lines(region: Region, upper: Tensor, lower: Tensor) -> Lines:
+    upper, lower = (each.clamp(*region.layer.slopes) for each in (upper, lower))
     above, below = line_height(region, 1, upper), line_height(region, -1, lower)
     zero = torch.zeros_like(region.slope)
 
@@ -137,5 +145,5 @@ def _intervals(layer: Layer, ranges: list[_Range], shapes: list[torch.Size]) -> 
     count = len(ranges[0][0])
     ends = [[e.reshape(-1, *shape) for e in r] for r, shape in zip(ranges, shapes, strict=True)]
     middle = without_bias(layer)(*((a + b) / 2 for a, b in ends)).reshape(count, -1)
-    half = on_sizes(layer, *((b - a) / 2 for a, b in ends)).reshape(count, -1)
+    half = on_sizes(layer, *((b - a) / 2 for a, b in ends)).reshape(count, -1) * _OUTWARD
     return (middle - half).clamp(max=0), (middle + half).clamp(min=0)

@@ -36,12 +36,14 @@ from stablib.certificates.core.generators import (
     padded,
     through,
 )
+from stablib.certificates.core.guard import ask
 from stablib.certificates.core.matrices import checked_factor, confirmed_top, gram_of
 from stablib.certificates.core.sectors import Region
 from stablib.network.layers import Activation
 
 MOST_VALUES = 2e8  # that a trial should hold at once, which is 1.6 GB
 _TOO_MANY_VALUES = 1.3 * MOST_VALUES  # it is given up here, since that was only forecast
+_LEAST_SHARE, _LEAST_WEIGHT = 1e-12, 1e-100  # below these, underflow could distort λ
 _ENDS_AT_ONCE = 64  # limits the memory in use
 
 
@@ -65,7 +67,7 @@ class Proposer(Protocol):
         """Choose the backward bound's multipliers for that many of those ends."""
 
     def radius(self, i: int, region: Region, radius: Tensor) -> Tensor:
-        """Return a radius to go on with. What holds for a larger one holds for it too."""
+        """Return a smaller radius to go on with; what was found so far holds for it too."""
 
     def multipliers(self, i: int, region: Region, blocks: Blocks, columns: Tensor) -> Proposal:
         """Choose λ, given all generators and the columns (points, generators, undecided)."""
@@ -86,7 +88,7 @@ class Multipliers:
 
 @dataclass(frozen=True)
 class Enclosure:
-    """What holds for all moves up to `radius`, which is NaN for a point where a check failed."""
+    """What holds for moves in the box up to `radius`, which is NaN where a check failed."""
 
     radius: Tensor
     regions: dict[int, Region]  # by layer
@@ -112,15 +114,16 @@ def propagate(
             radius = radius.where(reach.isfinite().all(1), torch.nan)
             limits = _limits(points, regions, i, reach, trial=trial, proposer=proposer)
             region = Region.of(layer, points.values[s], *limits)
-            radius = radius.minimum(proposer.radius(i, region, radius))
+            radius = radius.minimum(ask(proposer.radius, i, region, radius))
             if (sum(sizes) + region.index.shape[1]) * widths[i] > _TOO_MANY_VALUES:
                 return None
 
             # The multipliers must leave an ellipsoid, or nothing is proven for that point.
             columns = _undecided_columns(blocks, region.index)
-            proposal = proposer.multipliers(i, region, blocks, columns)
+            proposal = ask(proposer.multipliers, i, region, blocks, columns)
             checked = checked_multipliers(columns, proposal, proposer.top_eigenvalue)
             radius = radius.where(checked.top[:, 0] < 1, torch.nan)
+            # Σ λ t² ≤ top · r², so the region gets λ / top.
             regions[i] = replace(region, weights=checked.weights / checked.top)
             if proposal.keep_overlap:
                 overlap = gram_of(checked.columns) / checked.top[:, None]
@@ -143,17 +146,18 @@ def checked_multipliers(
     columns: Tensor, proposal: Proposal, guess_top: Callable[[Tensor], Tensor]
 ) -> Multipliers:
     """Scale a proposal's λ, and check that I - VVᵀ is positive definite. Overwrites `columns`."""
-    relative = proposal.relative.clamp(min=0)
+    relative = proposal.relative.where(proposal.relative > _LEAST_WEIGHT, 0)
     v = columns.mul_(relative.sqrt()[:, None])
     gram = gram_of(v if is_tall(*v.shape[1:]) else v.mT)
-    top = confirmed_top(gram, guess_top(gram))
-    share = proposal.share(v, top)
-    holds, factor = (share > 0) & (share < 1) & (top > 0), None
+    largest = confirmed_top(gram, ask(guess_top, gram))
+    # With λ = relative · share / largest, the top eigenvalue of VᵀV is at most the share.
+    share = ask(proposal.share, v, largest).view_as(largest)
+    holds, factor = (share > _LEAST_SHARE) & (share < 1) & (largest > 0), None
     if not proposal.evenly:
-        factor, exists = checked_factor(gram, share / top)
+        factor, exists = checked_factor(gram, share / largest)
         holds &= exists
-    v.mul_((share / top).sqrt()[:, None])
-    return Multipliers(relative * share / top, v, factor, share.where(holds, torch.nan))
+    v.mul_((share / largest).sqrt()[:, None])
+    return Multipliers(relative * share / largest, v, factor, top=share.where(holds, torch.nan))
 
 
 def is_tall(generators: int, undecided: int) -> bool:
@@ -170,8 +174,11 @@ def _limits(
     trial: Tensor,
     proposer: Proposer,
 ) -> tuple[Tensor, Tensor]:
-    """The ellipsoid knows no box, so the backward bound may narrow the ranges ±reach."""
-    ends = proposer.to_narrow(i, reach, regions)
+    """The ellipsoid knows no box, so the backward bound may narrow the ranges ±reach.
+
+    The radius may have shrunk since `trial`. The bound grows with it, so its value there is safe.
+    """
+    ends = ask(proposer.to_narrow, i, reach, regions)
     if ends is None:
         return -reach, reach
     (value,), width = points.graph.nodes[i - 1][1], reach.shape[1]

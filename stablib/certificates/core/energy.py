@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stablib.certificates.core.backward import Points
+from stablib.certificates.core.guard import ask
 from stablib.certificates.core.matrices import confirmed_top
 from stablib.certificates.core.sectors import Region
 
@@ -22,10 +23,10 @@ class Proposer(Protocol):
     """Chooses the multipliers of `rise_of`. The axes are point, objective and undecided neuron."""
 
     def at_layer(self, i: int, region: Region, c: Tensor) -> tuple[Tensor, Tensor]:
-        """Return b, and μ over the ellipsoid's λ: for each neuron, or one for all of them."""
+        """Return b, and μ over the region's `weights`: for each neuron, or one for all."""
 
     def at_input(self, g: Tensor, room: tuple[Tensor, Tensor]) -> Tensor:
-        """Return the multiplier of ‖u‖² ≤ r², for an objective g·u inside a box."""
+        """Return the multiplier ν of ‖u‖² ≤ r² for each objective g·u, (points, objectives, 1)."""
 
     def top_eigenvalue(self, gram: Tensor) -> Tensor:
         """Guess it for each point's matrix."""
@@ -35,7 +36,8 @@ class Proposer(Protocol):
 class Rise:
     """Each objective rises by at most `square` r² + `slope` r + `offset` within a radius r.
 
-    That holds up to the radius for which the regions were found. The axes are point and objective.
+    That holds inside the box, up to the radius for which the regions were found. The axes are
+    point and objective.
     """
 
     square: Tensor
@@ -71,8 +73,8 @@ def rise_of(
         region = regions[i]
         assert region.weights is not None
         own = region.undecided(c)
-        b, scale = proposer.at_layer(i, region, own)
-        scale = scale.clamp(min=0)
+        b, scale = ask(proposer.at_layer, i, region, own)
+        b, scale = region.moderated(own, b), scale.clamp(min=0).abs()  # -0 would flip a quotient
         penalty = scale * region.weights[:, None]
         with torch.no_grad():  # at a maximum, moving it changes nothing to first order
             t, y = region.wedges.worst(own, b, penalty)
@@ -88,15 +90,16 @@ def rise_of(
     g = points.carried_back(value, rows, relax)
     if points.room is None:
         return Rise(sum(squares, zero), g.norm(dim=2), sum(offsets, zero))
-    # In a box, g·u is at most τ r² + max (g·u - τ u²), feature by feature.
+    # In a box, g·u is at most ν r² + max (g·u - ν u²), feature by feature.
     with torch.no_grad():
         low, high = (limit[:, None] for limit in points.room)
-        tau = proposer.at_input(g, (low, high)).clamp(min=torch.finfo(g.dtype).tiny)
-        u = (g / (2 * tau)).clamp_(low, high)
-    return Rise(sum(squares, tau[:, :, 0]), zero, sum(offsets, ((g - tau * u) * u).sum(2)))
+        nu = ask(proposer.at_input, g, (low, high)).amax(2, keepdim=True)
+        nu = nu.clamp(min=torch.finfo(g.dtype).tiny)
+        u = (g / (2 * nu)).clamp_(low, high)
+    return Rise(sum(squares, nu[:, :, 0]), zero, sum(offsets, ((g - nu * u) * u).sum(2)))
 
 
 def _top(overlap: Tensor, roots: Tensor, proposer: Proposer) -> Tensor:
     """Return τ for each objective: the top eigenvalue of diag(root) · overlap · diag(root)."""
     scaled = (root[:, :, None] * overlap * root[:, None] for root in roots.unbind(1))
-    return torch.cat([confirmed_top(gram, proposer.top_eigenvalue(gram)) for gram in scaled], 1)
+    return torch.cat([confirmed_top(g, ask(proposer.top_eigenvalue, g)) for g in scaled], 1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 _SLACKS = (1.02, 1.15, 2)  # tried in turn, since a guess by iteration lies a little too low
-_LEAST_PIVOT = 1e-3  # nearer to singular, rounding could decide whether a factor exists
+_LEAST_PIVOT = 1e-3  # a precaution: near a singular matrix, rounding decides if a factor exists
 _HALVED_FROM = 200  # columns; with fewer, one product is faster than three
 
 

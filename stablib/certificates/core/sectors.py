@@ -15,6 +15,8 @@ from torch import Tensor
 from stablib.network.gradients import input_gradient
 from stablib.network.layers import Activation
 
+_MOST_RATIO = 1e5  # of b to c. It leaves float64 eleven digits, of which a certificate claims nine.
+
 
 @dataclass(frozen=True)
 class Wedges:
@@ -45,7 +47,11 @@ class Wedges:
         return Wedges(near - z, far - z, layer(near) - layer(z), lowest, highest)
 
     def sector(self) -> tuple[Tensor, Tensor]:
-        """Return (a, s) such that the output changes by a·t + w, with |w| ≤ s|t|."""
+        """Return (a, s) such that the output changes by a·t + w, with |w| ≤ s|t|.
+
+        Along an edge of a wedge the secant from 0 is monotone, so its extremes lie at the ends.
+        A piece's near end is the far end of the one before, or 0, where the secant is the slope.
+        """
         length = self.far - self.near
         slopes = torch.stack([self.lowest, self.highest])
         secants = torch.where(self.near == 0, slopes, (self.start + slopes * length) / self.far)
@@ -96,8 +102,8 @@ class Region:
     spread: Tensor  # s of their sectors
     z: Tensor  # their inputs
     wedges: Wedges
-    weights: Tensor | None = None  # λ, if it is known that Σ λ t² ≤ r² over them
-    overlap: Tensor | None = None  # and then, if it was kept, VᵀV for these λ
+    weights: Tensor | None = None  # if it is known that Σ weight · t² ≤ r² over them
+    overlap: Tensor | None = None  # and then, if it was kept, VᵀV for these weights
 
     @staticmethod
     def of(layer: Activation, z: Tensor, low: Tensor, high: Tensor) -> "Region":
@@ -127,6 +133,11 @@ class Region:
     def undecided(self, c: Tensor) -> Tensor:
         """Pick the undecided neurons from c, (points, objectives, neurons)."""
         return c.gather(2, self.index[:, None].expand(-1, c.shape[1], -1))
+
+    def moderated(self, c: Tensor, b: Tensor) -> Tensor:
+        """Give a proposed b the shape of c, and a size at which it cannot drown c in rounding."""
+        most = _MOST_RATIO * c.detach().abs().amax(2, keepdim=True)
+        return b.expand_as(c).clamp(-most, most)
 
     def onwards(self, c: Tensor, b: Tensor) -> Tensor:
         """Return the coefficients of every neuron's input, given those of the undecided."""

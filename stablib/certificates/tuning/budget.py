@@ -25,7 +25,6 @@ _FALLBACK = "only the far looser global bound was used, as the local one needs"
 
 @dataclass(frozen=True)
 class LocalPlan:
-    norm: str
     light_tuning: bool
     ball: float | None  # the work on each row's l2 ball; None if it is left out
     crown: bool
@@ -68,7 +67,7 @@ def plan_local(
     each_row = crown_work + (min(search_work(usual, light_tuning), ball) if in_a_ball else 0)
     if (total := rows * each_row / speed) > _WORTH_SAYING:
         say(f"certifying {rows} rows, which should take about {_time(total)}")
-    return LocalPlan(norm, light_tuning, ball if in_a_ball else None, by_crown, note)
+    return LocalPlan(light_tuning, ball if in_a_ball else None, by_crown, note)
 
 
 def _shortfall(rows: int, least: float, usual: float, allowed: float) -> str | None:

@@ -38,12 +38,12 @@ class Choices:
         return c * slopes, (stride * logs).exp()
 
     def at_input(self, g: Tensor, room: tuple[Tensor, Tensor]) -> Tensor:
-        """Find a τ at which the worst move about fills the ball."""
+        """Find a ν at which the worst move about fills the ball."""
         aim, tiny = self.aim[:, :, None], torch.finfo(g.dtype).tiny
-        tau = g.norm(dim=2, keepdim=True) / (2 * aim) + tiny
+        nu = g.norm(dim=2, keepdim=True) / (2 * aim) + tiny
         for _ in range(2):
-            tau = tau * (g / (2 * tau)).clamp_(*room).norm(dim=2, keepdim=True) / aim + tiny
-        return tau
+            nu = nu * (g / (2 * nu)).clamp_(*room).norm(dim=2, keepdim=True) / aim + tiny
+        return nu
 
     def top_eigenvalue(self, gram: Tensor) -> Tensor:
         return lanczos(gram)

@@ -5,12 +5,15 @@ CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: report test test-library test-notebooks lint lab notebooks
+.PHONY: report test test-quick test-library test-notebooks lint lab notebooks reference
 
 report: $(READY)  ## Run the notebooks. Options: make report ARGS="--profile cpu"
 	$(BIN)/stablib run $(ARGS)
 
 test: test-library test-notebooks
+
+test-quick: $(READY)  ## For daily work: no notebooks, and no slow tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow"
 
 test-library: $(READY)
 	$(BIN)/pytest -q --ignore tests/replication/report
@@ -31,6 +34,9 @@ lab: $(READY)  ## Open the notebooks in JupyterLab
 
 notebooks: $(READY)  ## Rewrite the committed outputs, from an empty store
 	OMP_NUM_THREADS=1 $(BIN)/python tests/refresh_notebooks.py
+
+reference: $(READY)  ## Rewrite docs/reference.md from the public docstrings
+	$(BIN)/python tests/write_reference.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

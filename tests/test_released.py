@@ -129,6 +129,7 @@ def run_cells(path, **parameters):
     return names
 
 
+@pytest.mark.slow
 def test_released_notebooks_run_and_find_their_stored_runs(tmp_path, capfd):
     store = shutil.copytree(RELEASED.parents[1] / "stores" / "1", tmp_path / "store")
     shared = {"store_dir": str(store), "out_dir": str(tmp_path), "seeds": 0, "points": 4}
@@ -156,6 +157,7 @@ def test_released_notebooks_run_and_find_their_stored_runs(tmp_path, capfd):
     assert "adversarial mnist5k n=20 decay 0.0005 seed 0: training" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_released_tables_are_redrawn_and_judged(tmp_path):
     out = shutil.copytree(RELEASED / "report", tmp_path / "report")
     for step, rows in (("03", 45), ("05", 42), ("06", 24)):

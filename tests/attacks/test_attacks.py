@@ -75,6 +75,7 @@ def test_bad_settings_are_named(change, message):
         pgd(lin(), torch.ones(1, 2), [0], **{"epsilon": 1, "step_size": 1, "steps": 1} | change)
 
 
+@pytest.mark.slow
 def test_close_below_the_exact_robust_error(reference):
     model, test = (
         reference.network("mnist_mlp_certified"),

@@ -182,6 +182,7 @@ def test_linf_is_exact_on_linear_models(classes, wrap):
     assert (stablib.certified_radius(model, x, norm="linf") <= exact * (1 + 1e-5)).all()
 
 
+@pytest.mark.slow
 def test_linf_against_the_exact_robust_error(reference):
     model, test = reference.network("mnist_mlp_certified"), reference.test_images("mnist_mlp")
     near = boundary_distance(model, test.x, box=(0, 1), norm="linf").distance <= 0.1

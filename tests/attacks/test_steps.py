@@ -42,6 +42,7 @@ def behind(function, layer):
     return Forward(lambda self, x: self.layer(function(x)), layer=layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", ROUNDINGS.values(), ids=ROUNDINGS)
 def test_rounding_hides_no_error(rounding, pixels):
     layer, x, y = pixels
@@ -59,6 +60,7 @@ def cheapest_votes(x):
     return winning.sort().values[:, :3].norm(dim=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def test_a_vote_of_steps_has_its_closed_form(step, scale):

@@ -239,7 +239,9 @@ def test_the_sound_extension_on_a_worked_example():
     reach = norms.log_reach(0.1, math.inf)  # for this kernel the FFT bound equals k‖kernel‖_F
     assert (math.exp(reach), norms.parameters) == approx((36.19986, 47))
     assert arc.chaining_bound("", reach, 47, 2, 100, loss_lipschitz=2).value == approx(1594.546)
-    assert arc.one_scale_bound(reach, 47, 2, 10_000, 2, alpha=0.01).value == approx(0.1653808)
+    assert arc.one_scale_bound(reach, 47, 2, 10_000, loss_lipschitz=2, alpha=0.01).value == approx(
+        0.1653808
+    )
     assert 4.4 * math.exp(norms.log_product()) == approx(11.43154)
     assert model(torch.full((1, 1, 4, 4), 1.1)).norm().item() == approx(18.18653)
 

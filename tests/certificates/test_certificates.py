@@ -138,6 +138,7 @@ UNDERSTOOD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNDERSTOOD)
 def test_bounds_hold_for_each_kind_of_layer(name):
     model, x = with_statistics(UNDERSTOOD[name]()), torch.randn(8, 4)
@@ -224,6 +225,7 @@ def test_published_constants(reference):
     assert lipschitz_bound(reference.network("mnist_mlp_elu"), (784,)) == approx(83.52, abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fast", "ratio"), [("mnist_mlp_4x256", 100.8, 5), ("cifar10_mlp_4x256", 478.8, 2.5)]
 )

@@ -53,6 +53,7 @@ def no_attack(monkeypatch):
     monkeypatch.setattr("stablib.certificates.error._survivors", lambda *given: given[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_attack")
 @settings(max_examples=25)
 @given(SEEDS, BOXES, SCALES)
@@ -73,6 +74,7 @@ def test_balls_that_are_widened_by_one_factor(seed, monkeypatch):
     check_ball(seed, None, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [check_cube, check_ball])
 def test_a_sector_a_tenth_too_narrow_is_caught(check, monkeypatch, no_attack):
     true = Wedges.of
@@ -143,6 +145,7 @@ def test_the_certified_error_of_a_linear_model(norm):
     assert errors == [0.25, 0.5, 0.75, 1]
 
 
+@pytest.mark.slow
 def test_cases_decide_what_crown_cannot(no_attack):
     model, x = relu_net((4, 8, 8, 3), 1).double(), points(30, 4)
     y = model(x).argmax(1)
@@ -180,6 +183,7 @@ def test_auto_says_when_it_falls_back(monkeypatch, capfd):
     assert certified_radius(model, x, method="local").mean() > result.lower
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count", "crown"),
     [("mnist_cnn_certified", 5, 0.156), ("cifar10_resnet2b", 3, 0.036)],
@@ -190,6 +194,7 @@ def test_tightness_beside_crown(reference, name, count, crown):
     assert result.reason is None and 1.4 * crown <= result.lower <= result.upper
 
 
+@pytest.mark.slow
 def test_the_certified_error_lies_between_crowns_and_the_exact_one(reference):
     model = reference.network("mnist_mlp_certified")
     test = reference.test_images("mnist_mlp_certified")
@@ -197,6 +202,7 @@ def test_the_certified_error_lies_between_crowns_and_the_exact_one(reference):
     assert 0.1445 <= crown <= 0.1784
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["l2", "linf"])
 @pytest.mark.parametrize("name", ["mnist_mlp_plain", "mnist_mlp_elu", "mnist_mlp_sparse"])
 def test_high_effort_stays_outside_the_certificate(reference, name, norm):

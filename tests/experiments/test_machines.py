@@ -144,6 +144,7 @@ def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch):
         open_store(tmp_path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_gives_the_message_alone(tmp_path):
     program = "import signal, sys; signal.signal(2, signal.default_int_handler); "
     program += "from stablib.cli import main; sys.exit(main())"

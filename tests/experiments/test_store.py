@@ -98,6 +98,7 @@ def test_everything_that_affects_training_is_in_the_key(job):
     assert replace(job, run=replace(MLP, target_accuracy=1.0)).entry == job.entry
 
 
+@pytest.mark.slow
 def test_real_kills_resume_to_the_same_weights(job, tmp_path):
     runs = {
         "muon": (replace(MLP, epochs=40), signal.SIGKILL),
@@ -135,6 +136,7 @@ def test_real_kills_resume_to_the_same_weights(job, tmp_path):
         assert not resumed.entry.checkpoint_file.exists()
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_work(job):
     jobs = [replace(job, run=replace(MLP, seed=seed, epochs=30)) for seed in range(4)]
     log = "".join(process.communicate()[1].decode() for process in [start(jobs), start(jobs)])
@@ -277,11 +279,11 @@ def test_a_long_measurement_goes_on_where_it_was_stopped(job, capfd, monkeypatch
     work(capfd, whole)
     true, calls = within_radius.ascend, []
 
-    def limited(*given):
+    def limited(*given, **named):
         calls.append(1)
         if len(calls) % 4 == 0:  # so no attempt gets through all eight parts
             raise KeyboardInterrupt
-        return true(*given)
+        return true(*given, **named)
 
     monkeypatch.setattr(within_radius, "ascend", limited)
     for _ in range(2):

@@ -92,6 +92,7 @@ MODES = [
 ]
 
 
+@pytest.mark.slow
 @each_call
 def test_the_callers_mode_does_not_matter(call, case):
     model, x, y = case

@@ -115,6 +115,7 @@ def test_a_hidden_branch_gets_no_certificate(before, reason):
         stablib.lipschitz_bound(model, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spectral", "eclipse", "tuned"])
 @pytest.mark.parametrize(
     ("gain", "depth"), [(1e-60, 3), (1e60, 3), (1e-20, 3), (0.1, 200), (1, 200)]

@@ -131,7 +131,9 @@ GRIDS: dict[str, dict[str, Grid]] = {
         "02": LawGrid(datasets=("mnist5k",), seeds=THREE),
         "03": QUICK_MLPS,
         "05": QUICK_VGGS,
-        "06": _ablation(QUICK_VGGS, sizes=(120,), decays=(1e-2, 0.1), distance_points=10),
+        "06": _ablation(
+            QUICK_VGGS, sizes=(120,), decays=(1e-2, 0.1), distance_points=10, standard_sweep=False
+        ),
     },
     "cpu": {
         "01": ToyGrid(),

@@ -47,6 +47,7 @@ def headlines(page):
     return [html.unescape(text) for anchor, text in found if anchor in TOPICS]
 
 
+@pytest.mark.slow
 def test_links_lead_somewhere_and_nothing_is_fetched_or_clipped(report, browser):
     tab, requests = browser.new_context(java_script_enabled=False).new_page(), []
     tab.on("request", lambda request: requests.append(request.url))
@@ -72,6 +73,7 @@ def test_links_lead_somewhere_and_nothing_is_fetched_or_clipped(report, browser)
     assert tab.evaluate(CLIPPED)
 
 
+@pytest.mark.slow
 def test_a_reader_moves_the_width_and_hides_the_code_in_the_dark(report, browser):
     tab = browser.new_context(java_script_enabled=False, color_scheme="dark").new_page()
     tab.goto((report / "index.html").as_uri())

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[3]
 TINY = shlex.split("-p widths '[8, 8]' -p depths 2 -p epochs 1 -p seeds 0 -p lr 1e-3 -p sam false")
 
 
+@pytest.mark.slow
 def test_run_rerun_and_redraw(tmp_path, capfd, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # ipykernel would stop copying progress to the cell
     out, store = tmp_path / "résultats 1", tmp_path / "store"
@@ -55,6 +56,7 @@ def test_run_rerun_and_redraw(tmp_path, capfd, monkeypatch):
     assert len(list(out.glob("exports/04/*.pdf"))) == len(figures[1])  # none left from before
 
 
+@pytest.mark.slow
 def test_a_failing_cell_is_named_and_the_partial_notebook_kept(tmp_path, monkeypatch, capfd):
     cells = [
         nbformat.v4.new_code_cell(source)
@@ -73,6 +75,7 @@ def test_a_failing_cell_is_named_and_the_partial_notebook_kept(tmp_path, monkeyp
     assert "did not run to its end" in (tmp_path / "out" / "index.html").read_text()
 
 
+@pytest.mark.slow
 def test_bare_papermill_rejects_an_unknown_parameter(tmp_path):
     command = [
         sys.executable,
@@ -89,6 +92,7 @@ def test_bare_papermill_rejects_an_unknown_parameter(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out.ipynb"]
 
 
+@pytest.mark.slow
 def test_nbval_fails_on_a_tampered_number(tmp_path):
     notebook = nbformat.read(runner.notebook_path("01"), 4)
     last = next(i for i, cell in enumerate(notebook.cells) if "0.07979" in str(cell.get("outputs")))

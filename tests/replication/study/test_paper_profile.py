@@ -13,12 +13,12 @@ from stablib.replication.study.profiles import default_grid
 from stablib.replication.study.sweeps import planned_runs
 from stablib.training import data
 
-MLPS = {"n": 100, "widths": [8, 12], "epochs": 3, "seeds": [0], "points": 2}
+MLPS = {"n": 100, "depths": [2, 3], "widths": [8, 12], "epochs": 3, "seeds": [0], "points": 2}
 MLPS |= {"protocol_points": 1, "local_points": 1, "check_points": 1}
 MLPS |= {"proof_points": 2, "proof_widths": [8, 12]}
 VGGS = {"sizes": [8, 12], "width": 1 / 128, "epochs": 1, "seeds": [0], "points": 2}
 VGGS |= {"strong_points": 1, "certified_points": 1, "attack_steps": 1, "test_steps": 1}
-VGGS |= {"distance_points": 0}  # the quick profile runs that search
+VGGS |= {"depths": [11, 19], "distance_points": 0}  # the quick profile runs that search
 CUTS = {"02": {"widths": [4, 8], "n": 128, "epochs": 2, "seeds": [0], "draws": 200}, "04": MLPS}
 CUTS |= {"05": VGGS, "06": VGGS | {"sizes": [8]}}
 
@@ -53,6 +53,7 @@ def test_the_parts_hold_every_run_once_and_start_with_the_headline():
     assert "one seed" in next(obstacles("05", checked_lab("05", {"seeds": 0}).grid))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", CUTS)
 def test_every_part_runs_and_a_report_can_be_drawn_on_the_way(step, made_up, tmp_path):
     values, out = made_up | CUTS[step], tmp_path / "out_dir"

@@ -26,6 +26,7 @@ def files(tmp_path, monkeypatch):
     return x
 
 
+@pytest.mark.slow
 def test_a_comparison_from_the_command_line(files, tmp_path):
     torch.save(lin().state_dict(), "good.pt")
     torch.save(lin(-1).state_dict(), "<b>$^$.pt")
@@ -78,6 +79,7 @@ def test_what_cannot_be_computed_is_explained(files):
     )
 
 
+@pytest.mark.slow
 def test_masked_gradients_are_doubted_and_a_table_gets_no_pixel_radius(tmp_path):
     (tmp_path / "net.py").write_text(
         "import torch\n"

@@ -98,6 +98,7 @@ assert result.runs["lambda"].notna().all() and (result.runs["status"] == "done")
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_two_workers_and_a_new_process(tmp_path, monkeypatch, capsys):
     (tmp_path / "study.py").write_text(SCRIPT)
     monkeypatch.setenv("STABLIB_STORE", str(tmp_path / "store"))

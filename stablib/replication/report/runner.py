@@ -13,10 +13,10 @@ from stablib.progress import say
 from stablib.replication.lab.parameters import parameter_names
 from stablib.replication.lab.session import Lab, checked_lab
 from stablib.replication.report.pages import write_report
-from stablib.replication.study.grids import Grid
+from stablib.replication.study.grids import DecayGrid, Grid
 from stablib.replication.study.parts import PARTS, parts_of
 from stablib.replication.study.sweeps import planned
-from stablib.replication.study.tables import read_table
+from stablib.replication.study.tables import finished, read_table
 
 CHAIN = ("01", "02", "03", "04", "05", "06", "09")
 # Folders travel in the environment, so that no published page shows a path of this machine.
@@ -92,9 +92,12 @@ def _stages(labs: Sequence[Lab]) -> list[tuple[Lab, str | None]]:
 
 def _can_be_drawn(lab: Lab) -> bool:
     """Say whether every table has the runs of the notebook's first part, which come first in it."""
+    if isinstance(lab.grid, DecayGrid):  # its one part takes hours, and any of it makes a curve
+        return finished(lab.out_dir / "tables", "decay_runs") is not None
     first = next(iter(parts_of(lab.notebook, lab.grid).values()), [])
     for name, sweep in planned(lab.notebook, lab.grid).items():
-        if (path := lab.out_dir / "tables" / f"{name}.csv").exists():
+        path = lab.out_dir / "tables" / f"{name}.csv"
+        if sweep.kind == "joined" and path.exists():
             statuses = read_table(path).drop_duplicates("run").get("status", [])
             pairs = zip(dict.fromkeys(sweep.runs), statuses, strict=False)
             if any(run in first and status in UNDER_WAY for run, status in pairs):

@@ -47,8 +47,9 @@ PUBLIC = {
         stability_claims co_stability_claims proof_claims control_claims step_claims is_proven
         log10_w""",
     "stablib.replication.study.paper_b": """
-        complexity_claims decay_claims with_weight_factors ratios plotted_ratio constant_error
-        map_cells map_effects COLLAPSE""",
+        complexity_claims decay_claims with_weight_factors ratios plotted_ratio map_cells
+        map_effects""",
+    "stablib.replication.study.regime_b": "constant_error COLLAPSE",
     "stablib.replication.study.predictors": "predictors correlations weakest_within",
     "stablib.replication.study.reference": "network test_images unavailable",
     "stablib.tools.readers.options": "read_options",

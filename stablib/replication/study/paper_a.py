@@ -10,7 +10,7 @@ from scipy import stats
 
 from stablib.experiments.intervals import UNDEFINED, Claim, Interval, seed_interval, slope
 from stablib.replication.study.distances import crossed_interval, unpacked
-from stablib.replication.study.verdicts import Question, Requirement, judge
+from stablib.replication.study.verdicts import NOT_CLAIMED, Question, Requirement, judge
 
 # The primary claims: both measures rise with width, on both data sets, at the appendix's depth.
 PRIMARY_DEPTH, PRIMARY_DATA, PRIMARY_COUNT = 4, ("MNIST", "CIFAR-10"), 4
@@ -26,7 +26,6 @@ MEASURES = {
     "attack": ("S(f)", "by the boundary search, which only witnesses it"),
     "co-stability": ("Co-stability by ECLipsE", "with BatchNorm folded: a certificate"),
 }
-_NOT_CLAIMED = "Not claimed"
 
 
 def stability_claims(table: pd.DataFrame) -> Iterator[Claim]:
@@ -64,7 +63,7 @@ def proof_claims(table: pd.DataFrame) -> Iterator[Claim]:
             question = Question(
                 paper="A",
                 claim=f"S(f) is proven larger at width {width} than at {narrow}",
-                paper_value=_NOT_CLAIMED,
+                paper_value=NOT_CLAIMED,
                 effect="the wide network's certified mean less the narrow one's attacked mean, "
                 "with an interval over seeds and points. A negative value proves nothing",
                 of_seed=None,
@@ -161,7 +160,7 @@ def _rises(name: str, method: str) -> Question:
 
 
 def _check(name: str, method: str) -> Question:
-    return replace(_rises(name, method), paper_value=_NOT_CLAIMED, is_check=True)
+    return replace(_rises(name, method), paper_value=NOT_CLAIMED, is_check=True)
 
 
 def _growth(seed: pd.DataFrame) -> float:
@@ -271,7 +270,7 @@ _NORMS_SAY_LITTLE = replace(
 _SPECTRAL_SAYS_LITTLE = replace(
     _FOLLOWS_ACCURACY,
     claim="A larger spectral product does not mean a lower test accuracy",
-    paper_value=_NOT_CLAIMED,
+    paper_value=NOT_CLAIMED,
     effect="correlation of its logarithm with test accuracy across widths",
     is_check=True,
 )

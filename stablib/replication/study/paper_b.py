@@ -8,12 +8,23 @@ import numpy as np
 import pandas as pd
 
 from stablib.experiments.intervals import Claim, seed_interval, slope
-from stablib.replication.study.verdicts import Question, Requirement, judge
-from stablib.training.data import DATASETS
+from stablib.replication.study.regime_b import (
+    ACTS,
+    ACTS_IF_ANY,
+    AS_LONG,
+    BEATS_A_CONSTANT,
+    COLLAPSE,
+    FAILS,
+    FOR_A_GAP,
+    FOR_A_MARGIN,
+    FOR_A_PRODUCT,
+    GENERALISES,
+    LEARNS,
+    PAPER_DECAY,
+    PAPER_DECAY_LIMIT,
+)
+from stablib.replication.study.verdicts import NOT_CLAIMED, Question, Requirement, judge
 
-LEAST_TAU = 4  # the paper's main runs have 4.2 to 20.6
-PAPER_DECAY, PAPER_DECAY_LIMIT = 5e-4, 1e-2
-COLLAPSE = 0.8  # a clean training error above this is next to chance
 # The primary claims, on CIFAR-10: VGG-11's product and W are larger after adversarial training,
 # and across decays the product goes with the robust gap.
 PRIMARY_DATA, PRIMARY_DEPTH, PRIMARY_COUNT = "CIFAR-10", 11, 3
@@ -22,66 +33,6 @@ PLOTTED = {
     "CIFAR-10": {11: 1.1, 13: 1.5, 16: 1.8, 19: 1.9},
     "CIFAR-100": {11: 0.4, 13: 1.1, 16: 2.8, 19: 6.5},
 }
-
-ACTS = Requirement(f"τ ≥ {LEAST_TAU}", lambda rows: rows["tau"] >= LEAST_TAU)
-ACTS_IF_ANY = Requirement(
-    f"τ ≥ {LEAST_TAU} (or no decay)",
-    lambda rows: (rows["tau"] >= LEAST_TAU) | (rows["weight_decay"] == 0),
-)
-# Where a given decay breaks training depends on how long it acts.
-AS_LONG = Requirement(
-    "a schedule as long as the paper's shortest",
-    lambda rows: rows["tau"] >= LEAST_TAU / PAPER_DECAY * rows["weight_decay"],
-)
-FITS = Requirement("a fit to the training set (γ > 0)", lambda rows: rows["gamma"] > 0)
-# A network that has learned nothing has no gap, and that is not what the paper means by narrow.
-LEARNS = Requirement(
-    f"a clean training error of at most {COLLAPSE:.0%}",
-    lambda rows: rows["clean_train_error"] <= COLLAPSE,
-)
-FAILS = Requirement(
-    f"a failure of adversarial training (over {COLLAPSE:.0%} clean training error)",
-    lambda rows: (rows["training"] == "standard") | ~LEARNS.is_met(rows),
-)
-_MOST_TRAINING_ERROR = 0.1  # twice what γ > 0 allows
-_LEAST_ACCURACY = 0.25  # the paper's worst standard network has 26% (Table 3)
-_CLASSES = {facts.title: facts.classes for facts in DATASETS.values()}
-_NOT_CLAIMED = "Not claimed"
-
-
-def _has_trained(rows: pd.DataFrame) -> pd.Series:
-    is_adversarial = rows["training"] == "adversarial"
-    error = rows["robust_train_error"].where(is_adversarial, rows["clean_train_error"])
-    return error < _MOST_TRAINING_ERROR
-
-
-def _any_generalises(rows: pd.DataFrame) -> pd.Series:
-    return pd.Series((1 - rows["clean_test_error"] >= _LEAST_ACCURACY).any(), rows.index)
-
-
-def constant_error(rows: pd.DataFrame) -> pd.Series:
-    """Return the error of always naming one class. The test sets are balanced, or nearly."""
-    return 1 - 1 / rows["dataset"].map(_CLASSES)
-
-
-def _any_beats_a_constant(rows: pd.DataFrame) -> pd.Series:
-    return pd.Series((rows["robust_test_error"] < constant_error(rows)).any(), rows.index)
-
-
-# Each quantity has only what it needs. W needs γ > 0, while a norm product or a gap needs only
-# that training worked. If every network is wrong on most attacked test images, gaps cannot differ.
-_TRAINED = Requirement(
-    f"a training error under {_MOST_TRAINING_ERROR:.0%}, under attack if trained so", _has_trained
-)
-_GENERALISES = Requirement(
-    f"a network among them with {_LEAST_ACCURACY:.0%} clean test accuracy", _any_generalises
-)
-_BEATS_A_CONSTANT = Requirement(
-    "a network among them that beats a constant classifier under attack", _any_beats_a_constant
-)
-_FOR_A_PRODUCT = (ACTS, _TRAINED, _GENERALISES)
-_FOR_A_MARGIN = (ACTS, FITS, _GENERALISES)
-_FOR_A_GAP = (*_FOR_A_PRODUCT, _BEATS_A_CONSTANT)
 
 
 def with_weight_factors(table: pd.DataFrame) -> pd.DataFrame:
@@ -182,10 +133,10 @@ def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
             question = Question(
                 paper="B",
                 claim="Across depths, W goes with the robust gap",
-                paper_value=_NOT_CLAIMED,
+                paper_value=NOT_CLAIMED,
                 effect="points of robust gap per tenfold W, among adversarial networks at equal n",
                 of_seed=_trend("log10_W_frobenius", "robust_gap", 100),
-                requires=(*_FOR_A_MARGIN, _BEATS_A_CONSTANT),
+                requires=(*FOR_A_MARGIN, BEATS_A_CONSTANT),
                 varies=("depth", 2),
                 is_check=True,
             )
@@ -199,14 +150,14 @@ def _larger_weights(rows: pd.DataFrame, family: int) -> Iterator[Claim]:
         f"{plotted} (Figure 2, from the authors' plot)" if plotted > 0 else "the sign (Figure 2)",
         "log₁₀ of the ratio of Frobenius products",
         _difference("log10_frobenius", 1),
-        _FOR_A_PRODUCT,
+        FOR_A_PRODUCT,
     )
     factor = _between_trainings(
         "W_adv > W_std",
         "the sign (§6.1, Figures 3 and 4)",
         "log₁₀ W_adv/W_std, Frobenius norm, γ_adv under attack",
         _difference("log10_W_frobenius", 1),
-        _FOR_A_MARGIN,
+        FOR_A_MARGIN,
     )
     read = _were_read_first(rows)
     for question in (product, factor):
@@ -227,28 +178,28 @@ def _pair(rows: pd.DataFrame) -> Iterator[Claim]:
         "the sign (Figure 5)",
         "log₁₀ of the ratio of products",
         _difference("log10_one_inf", 1),
-        _FOR_A_PRODUCT,
+        FOR_A_PRODUCT,
     )
     margins = _between_trainings(
         "Adversarial margins are smaller",
         "the sign (Figure 6)",
         "log₁₀ γ_std/γ_adv, γ_adv under attack",
         _difference("log10_gamma", -1),
-        _FOR_A_MARGIN,
+        FOR_A_MARGIN,
     )
     clean_gap = _between_trainings(
         "Adversarial training widens the clean gap",
         "15.89 (Table 2: VGG-19, CIFAR-10)",
         "E(f_adv) − E(f_std), in points",
         _difference("clean_gap", 100),
-        _FOR_A_GAP,
+        FOR_A_GAP,
     )
     with_clean_margins = _between_trainings(
         "W_adv > W_std, with clean margins",
-        f"{_NOT_CLAIMED}; the authors' code saves these margins",
+        f"{NOT_CLAIMED}; the authors' code saves these margins",
         "log₁₀ W_adv/W_std, Frobenius norm, both γ clean",
         _difference("log10_W_clean", 1),
-        _FOR_A_PRODUCT,
+        FOR_A_PRODUCT,
     )
     clean_margins = replace(
         with_clean_margins,
@@ -268,7 +219,7 @@ def _pair(rows: pd.DataFrame) -> Iterator[Claim]:
             effect="Ẽ(f_adv) − E(f_adv), in points. Nearly automatic: once training fits, each "
             "gap is about a test error, and an attack can only raise that",
             of_seed=lambda seed: 100 * (seed["robust_gap"] - seed["clean_gap"]).mean(),
-            requires=_FOR_A_GAP,
+            requires=FOR_A_GAP,
         )
         yield judge(question, robust)
 
@@ -295,10 +246,10 @@ def _sizes(rows: pd.DataFrame) -> Iterator[Claim]:
             question = Question(
                 paper="B",
                 claim=f"{kind.title()} test accuracy of {model} rises with n",
-                paper_value=f"{value} (Table 3: VGG-16 and 19)" if is_tabulated else _NOT_CLAIMED,
+                paper_value=f"{value} (Table 3: VGG-16 and 19)" if is_tabulated else NOT_CLAIMED,
                 effect="points per doubling of n",
                 of_seed=_trend("log2_n", f"{kind}_test_error", -100),
-                requires=_FOR_A_PRODUCT,
+                requires=FOR_A_PRODUCT,
                 varies=("n", 2),
                 is_check=not is_tabulated,
             )
@@ -309,10 +260,10 @@ def radius_claims(table: pd.DataFrame) -> Iterator[Claim]:
     question = Question(
         paper="B",
         claim="The norm product grows with the attack's radius",
-        paper_value=_NOT_CLAIMED,
+        paper_value=NOT_CLAIMED,
         effect="rise in log₁₀ ∏‖W‖ per doubling of ε",
         of_seed=_trend("log2_epsilon", "log10_frobenius", 1),
-        requires=_FOR_A_PRODUCT,
+        requires=FOR_A_PRODUCT,
         varies=("epsilon", 2),
         is_check=True,
     )
@@ -334,7 +285,7 @@ def decay_claims(table: pd.DataFrame) -> Iterator[Claim]:
 
 def _decay_trends(robust: pd.DataFrame, family: int) -> Iterator[Claim]:
     """These runs are meant not to fit. But a collapsed one has no gap only for want of learning."""
-    for_a_gap = (ACTS_IF_ANY, LEARNS, _GENERALISES, _BEATS_A_CONSTANT)
+    for_a_gap = (ACTS_IF_ANY, LEARNS, GENERALISES, BEATS_A_CONSTANT)
     goes_with = Question(
         paper="B",
         claim="Across decays, the norm product goes with the robust gap",
@@ -351,7 +302,7 @@ def _decay_trends(robust: pd.DataFrame, family: int) -> Iterator[Claim]:
         return replace(
             goes_with,
             claim=f"Weight decay {text}",
-            paper_value=f"the sign ({source})" if source else _NOT_CLAIMED,
+            paper_value=f"the sign ({source})" if source else NOT_CLAIMED,
             effect=f"{effect} per 0.01 of decay",
             of_seed=_trend("weight_decay", column, factor),
             is_check=not source,
@@ -360,8 +311,8 @@ def _decay_trends(robust: pd.DataFrame, family: int) -> Iterator[Claim]:
     both, fall = "Figures 8 and 9", "fall in points"
     product = trend("lowers the norm product", both, "fall in log₁₀ ∏‖W‖", "log10_frobenius", -0.01)
     error = trend("raises the training error", "Figure 9", "points", "robust_train_error", 1)
-    yield judge(replace(product, requires=(ACTS_IF_ANY, LEARNS, _GENERALISES)), robust)
-    yield judge(replace(error, requires=(ACTS_IF_ANY, _GENERALISES)), robust)
+    yield judge(replace(product, requires=(ACTS_IF_ANY, LEARNS, GENERALISES)), robust)
+    yield judge(replace(error, requires=(ACTS_IF_ANY, GENERALISES)), robust)
     yield judge(trend("narrows the robust gap", both, fall, "robust_gap", -1), robust)
     # A gap also closes when training fails, and only a fall in the test error is a gain.
     yield judge(trend("lowers the robust test error", "", fall, "robust_test_error", -1), robust)
@@ -371,10 +322,10 @@ def _decay_trends(robust: pd.DataFrame, family: int) -> Iterator[Claim]:
         paper_value="§C.4 and Figure 9",
         effect="the least gap outside that range less the least within it, in points",
         of_seed=_narrowest,
-        varies=("decay range", 2),
+        varies=("decay_range", 2),
     )
     ranges = np.where(robust["weight_decay"].between(3e-3, 7e-3), "within", "outside")
-    yield judge(narrowest, robust.assign(**{"decay range": ranges}))
+    yield judge(narrowest, robust.assign(decay_range=ranges))
 
 
 def _decay_thresholds(runs: pd.DataFrame) -> Iterator[Claim]:
@@ -411,7 +362,7 @@ def _decay_thresholds(runs: pd.DataFrame) -> Iterator[Claim]:
 
 
 def _narrowest(seed: pd.DataFrame) -> float:
-    within, gap = seed["decay range"] == "within", 100 * seed["robust_gap"]
+    within, gap = seed["decay_range"] == "within", 100 * seed["robust_gap"]
     return gap[~within].min() - gap[within].min()
 
 

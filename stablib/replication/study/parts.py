@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from stablib.replication.study.grids import ComplexityGrid, Grid, MLPGrid, VGGGrid
-from stablib.replication.study.paper_b import LEAST_TAU
+from stablib.replication.study.regime_b import LEAST_TAU
 from stablib.replication.study.sweeps import planned_runs
 from stablib.training.runs import Run, VGGRun
 

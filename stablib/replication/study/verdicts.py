@@ -22,6 +22,7 @@ RULE = (
     "claim that it bears on. "
     "The rows share runs, so a count of verdicts means nothing. All seeds share their test images."
 )
+NOT_CLAIMED = "Not claimed"  # a check's value in the paper
 # Runs that agree in these, where a table has them, differ only in their seed and kind of training.
 SETTING = ["dataset", "depth", "width", "n", "weight_decay", "lr", "sharpness"]
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from stablib.experiments.store import chosen_folder
-from stablib.tools.readers.images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from stablib.tools.readers.images import image_files, read_images
 from stablib.tools.readers.options import Options, check_size
 from stablib.tools.readers.spreadsheet import read_spreadsheet

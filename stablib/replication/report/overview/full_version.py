@@ -41,7 +41,8 @@ def other_networks(tables: Path, claims: pd.DataFrame) -> Finding | None:
             found.assign(method="our search"),
         ]
     )
-    networks = listed(f"{name}s" for name in found["network"].unique())
+    judged = own.loc[own["reason"] == "", "architecture"].str.partition(" of ").get(0, [])
+    networks = listed(f"{name}s" for name in dict.fromkeys([*judged] or found["network"]))
     return Finding(
         paper="A",
         topic="Steps and convolutions",

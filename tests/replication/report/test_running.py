@@ -126,7 +126,7 @@ def test_the_comparison_of_outputs():
 
 @pytest.mark.parametrize("step", runner.CHAIN)
 def test_a_trained_number_is_printed_finely_enough_to_show_two_per_cent(step):
-    grid = str(default_grid(step, "quick"))
+    grid = str(default_grid(step.replace("09", "06"), "quick"))  # notebook 9 shows 6's decays
     for cell in nbformat.read(runner.notebook_path(step), 4).cells:
         if "trained" in cell.metadata.get("tags", []):
             for number in NUMBER.findall(visible(cell.outputs)):

@@ -218,7 +218,11 @@ class Lab:
 
     def in_force(self, names: Iterable[str]) -> str:
         """Say which profile this is, and what values these parameters have under it."""
-        values = [f"{name} = {json.dumps(getattr(self.grid, name))}" for name in names]
+        given = {name: getattr(self.grid, name) for name in names}
+        values = [
+            f"{name} = {value:.3g}" if isinstance(value, float) else f"{name} = {json.dumps(value)}"
+            for name, value in given.items()
+        ]
         return f"This run has the {self.settings.profile} profile: {'; '.join(values)}."
 
     def scale(self, table: pd.DataFrame) -> str:

@@ -13,11 +13,15 @@ from stablib.certificates.lipschitz import lipschitz_bound
 from stablib.certificates.norms import model_norms
 from stablib.certificates.radius import certified_radius
 from stablib.network.tracing import UnsupportedModel
+from stablib.network.units import MixedUnits
+from stablib.schedule import CutShort
 from stablib.stability import Stability, measure_stability
 
 __all__ = [
     "BoundaryDistance",
+    "CutShort",
     "DoubtfulResult",
+    "MixedUnits",
     "Stability",
     "UnsupportedModel",
     "Variant",

@@ -8,7 +8,7 @@ PUBLIC = {
     "stablib": """
         measure_stability Stability boundary_distance BoundaryDistance certified_radius
         robust_error certified_error certified_margins pgd lipschitz_bound model_norms arc_bound
-        compare Variant UnsupportedModel DoubtfulResult""",
+        compare Variant UnsupportedModel DoubtfulResult CutShort MixedUnits""",
     "stablib.certificates.norms": "ModelNorms",
     "stablib.tools.comparison.result": "Comparison",
     # The theorems.

@@ -36,21 +36,28 @@ class _Journal:
 
 
 _JOURNAL: ContextVar[_Journal | None] = ContextVar("journal", default=None)
+_IS_STORED = ContextVar("is_stored", default=False)
 
 
 @contextmanager
 def checkpointed(folder: Path | None, seconds: float) -> Iterator[None]:
     """Keep finished parts. A loop is known by its turn, so the work must repeat its calls."""
-    if folder is None:
-        yield
-        return
-    files = filter(None, map(read_tensors, folder.glob("*.safetensors")))
-    token = _JOURNAL.set(_Journal(folder, seconds, {k: v for f in files for k, v in f[0].items()}))
+    files = filter(None, map(read_tensors, folder.glob("*.safetensors") if folder else ()))
+    done = {key: tensor for file in files for key, tensor in file[0].items()}
+    journal = _JOURNAL.set(_Journal(folder, seconds, done) if folder else None)
+    stored = _IS_STORED.set(True)
     try:
         yield
     finally:
-        _JOURNAL.reset(token)
-    shutil.rmtree(folder, ignore_errors=True)
+        _JOURNAL.reset(journal)
+        _IS_STORED.reset(stored)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_being_stored() -> bool:
+    """Say whether the work under way is a measurement for the run store."""
+    return _IS_STORED.get()
 
 
 def in_parts(
@@ -59,16 +66,19 @@ def in_parts(
     work: Callable[[T], Tensor],
     x: Tensor,
     generator: torch.Generator | None = None,
+    *,
+    is_quiet: bool = False,
 ) -> Tensor:
     """Do `work` on each part of the rows x, and join them. It may draw from the generator."""
     journal, results, parts = _JOURNAL.get(), [], list(parts)
+    numbered = enumerate(parts) if is_quiet else counted(task, enumerate(parts))
     if journal is None:
-        return torch.cat([work(part) for part in counted(task, parts)])
+        return torch.cat([work(part) for _, part in numbered])
     # Another device cuts other parts, and may round its way to other rows.
     loop = digest([next(journal.loops), task, len(parts), x.shape, x.device.type, float(x.sum())])
     token = _JOURNAL.set(None)  # a loop inside a part would have no turn once that part is done
     try:
-        for k, part in counted(task, enumerate(parts)):
+        for k, part in numbered:
             if (key := f"{loop}/{k}") in journal.done:
                 results.append(journal.done[key].to(x.device))
                 if generator:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,25 +11,35 @@ from torch import Tensor
 from stablib.certificates import local
 from stablib.certificates.core import ellipsoid
 from stablib.certificates.core.backward import Points
+from stablib.certificates.core.ball import BallProof
 from stablib.certificates.core.cube import Crown
 from stablib.certificates.core.energy import Rise, rise_of
-from stablib.certificates.core.generators import Blocks, Generators
+from stablib.certificates.core.generators import Blocks, Generators, first_generators
 from stablib.certificates.core.matrices import confirmed_top
 from stablib.certificates.core.sectors import Region
+from stablib.certificates.tuning import ball
 from stablib.certificates.tuning.adam import adam
 from stablib.certificates.tuning.energy import Choices, smooth_top, tuned_choices
 from stablib.certificates.tuning.multipliers import lanczos, proposed
 from stablib.certificates.tuning.trial import OVERLAPS, Trial
+from stablib.certificates.tuning.work import PER_SECOND, POINT_BUDGET
+from stablib.moved import formerly
 from stablib.network.activations import KINDS
 from stablib.network.graph import Graph, lowered
+from stablib.network.inputs import Box
 from stablib.network.layers import RELU, Dense
 from stablib.network.oracle import prepare_function
+from stablib.network.setup import set_up
+from stablib.schedule import ALLOWANCE
 
 ADVICE = {
     **dict.fromkeys(("ACTIVATIONS", "BENDS"), "use stablib.network.activations.KINDS"),
     **dict.fromkeys(("Cases", "Cube", "proven"), "use stablib.certified_error"),
     **dict.fromkeys(("Knobs", "rise", "tuned_radii"), "use stablib.certificates.core.energy"),
     **dict.fromkeys(("Refine", "enclose"), "use stablib.certificates.core.ellipsoid.propagate"),
+    **dict.fromkeys(("AUTO_BUDGET", "search_work"), "pass seconds to the measurement"),
+    "ball_radius": "use stablib.certified_radius",
+    "examined": "use stablib.network.setup.set_up",
     "consult": "it is now called prepare_function",
     "descend": "it is now stablib.certificates.tuning.adam.adam",
     "local_radius": "use stablib.certified_radius",
@@ -36,6 +47,7 @@ ADVICE = {
     "top_eigenvalue": "use stablib.certificates.core.matrices.confirmed_top",
 }
 
+AUTO_BUDGET = ALLOWANCE * PER_SECOND
 ACTIVATIONS = {name: (kind.function, kind.slopes) for name, kind in KINDS.items()}
 BENDS = {name: KINDS[name].bends for name in ("relu6", "hardtanh", "gelu", "silu")}
 Knobs = dict[int, tuple[Tensor, Tensor]]
@@ -71,10 +83,44 @@ def descend(
     return adam(loss, knobs, steps, rate)
 
 
+def examined(model: Any, x: Any, box: Box, threshold: float | None) -> tuple[Any, Tensor]:
+    setup = set_up(model, x, box, threshold, scale=1)
+    return setup.model, setup.x
+
+
+@formerly(positional=True, brisk="light_tuning")
+def ball_radius(
+    graph: Graph,
+    x: Tensor,
+    labels: Tensor,
+    box: Box,
+    known: Tensor,
+    *,
+    budget: float = POINT_BUDGET,
+    enough: Tensor | None = None,
+    light_tuning: bool = False,
+    stray: float = 0,
+) -> Tensor:
+    first, radii = first_generators(Points.of(graph, x[:1], labels[:1])), []
+    for i in torch.arange(len(x), device=x.device).split(1):
+        proof = BallProof.of(Points.of(graph, x[i], labels[i], box, stray), first)
+        if enough is None:
+            ball.search(proof, known[i], budget, light_tuning)
+        else:
+            ball.try_radius(proof, known[i], budget, light_tuning, enough[i])
+        radii.append(proof.radius)
+    return torch.cat(radii)
+
+
+@formerly(brisk="light_tuning")
+def search_work(usual: float, light_tuning: bool) -> float:
+    return 2 * (usual + ball.THOROUGH * (usual > ball.QUICK and not light_tuning))
+
+
 def local_radius(layers: Sequence[Dense], x: Tensor, labels: Tensor, known: Tensor) -> Tensor:
     chain = Graph(tuple(part for layer in layers for part in (layer, RELU))[:-1])
     graph = lowered(chain.to(torch.float64))
-    return local.ball_radius(graph, x.double(), labels, None, known.double()).to(known)
+    return ball_radius(graph, x.double(), labels, None, known.double()).to(known)
 
 
 def top_eigenvalue(matrices: Tensor) -> Tensor:

@@ -10,15 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from stablib.attacks.distance import BoundaryDistance, examined, witnesses
+from stablib.attacks.distance import BoundaryDistance, result_of
+from stablib.attacks.witnesses import Witnesses
 from stablib.bounds.result import standard_error
-from stablib.certificates.proof import Proof
-from stablib.certificates.radius import Certified, certify, check_method
+from stablib.certificates.radius import Radii
 from stablib.network.classifier import Classifier, margins
-from stablib.network.inputs import Box, checked_labels, gathered
+from stablib.network.inputs import Box, gathered
 from stablib.network.isolation import isolated
-from stablib.network.oracle import Oracle
-from stablib.network.tracing import UnsupportedModel
+from stablib.network.setup import Setup, set_up
+from stablib.schedule import scheduled
+
+_CLOSED = 1.002  # a bracket this tight gets no more of a limited time
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,21 @@ class Stability:
         """Reasons to think that `upper` is loose."""
         return self.search.doubts if self.search else ()
 
+    @property
+    def cut_short(self) -> str | None:
+        """What `seconds` or Ctrl-C left undone; None if nothing."""
+        return self.search.cut_short if self.search else None
+
+    @property
+    def moves(self) -> pd.DataFrame | None:
+        """For rows of features, how far each feature of each witness moved."""
+        return self.search.moves if self.search else None
+
+    @property
+    def features(self) -> pd.Series | None:
+        """For rows of features, each one's mean share of a squared move; the largest first."""
+        return self.search.features if self.search and self.moves is not None else None
+
     def interval(self, standard_errors: float = 1.96) -> tuple[float, float]:
         """Widen the bracket by sampling error, by default to about 95% for the population."""
         below, above = (standard_errors * e for e in (self.lower_stderr, self.upper_stderr))
@@ -107,59 +124,64 @@ def measure_stability(
     threshold: float | None = None,
     max_queries: int | None = None,
     starts: Any = None,
+    seconds: float | None = None,
+    scale: Any = None,
 ) -> Stability:
     """Bracket the distance from each row of x to the boundary of its predicted class.
 
     Args:
         y: true labels, by default those of a Dataset or DataLoader. They only mark which
             predictions are correct.
+        seconds: the time to take. Every row first gets a cheap witness and a cheap certificate,
+            and the rest goes where the bracket is widest. Ctrl-C also returns the bracket so far.
         method: as in `certified_radius`. The other arguments are as in `boundary_distance`.
     """
-    check_method(method)
-    x, y = gathered(x, y)
-    subject, x = examined(model, x, box, threshold)
-    truth = None if y is None else _true_labels(subject, x, y)
-    attack = witnesses(subject, x, box, norm, effort, max_queries=max_queries, starts=starts)
-    upper = attack.distance.double()
-    try:
-        proven = _certificates(subject, x, method, norm, box)
-        lower, reason = torch.stack(list(proven.radii.values())).amax(0), None
-        if (lower > upper).any():
-            raise UnsupportedModel(
-                "the model changes a label within the radius that its weights certify, as rounding "
-                "in its own precision can; measure model.double()"
-            )
-    except UnsupportedModel as refusal:
-        proven, lower, reason = Certified({}), torch.zeros_like(upper), str(refusal)
-    found = attack.found.cpu().numpy()
-    predicted, margin = _predictions(subject, x)
-    beyond = _predictions(subject, torch.where(attack.points.isnan(), x, attack.points))[0]
+    with scheduled(seconds) as schedule:
+        x, y = gathered(x, y)
+        setup = set_up(model, x, box, threshold, scale)
+        predicted, margin = _predictions(setup, setup.x, y)
+        truth = None if y is None else _true_labels(setup, y)
+        above = Witnesses(setup, norm, effort, max_queries=max_queries, starts=starts)
+        below = Radii.of(setup, method, norm)
+
+        def widths() -> Tensor:
+            is_open = above.distance > _CLOSED * below.largest
+            return (above.distance - below.largest).where(is_open, 0)
+
+        schedule.run(above.steps(schedule), below.steps(schedule), widths=widths)
+        attack = result_of(above, schedule)
+        found = attack.found.cpu().numpy()
+        beyond = pd.Series(predicted)
+        if found.any():
+            beyond[found] = _predictions(setup, attack.points[attack.found].to(setup.x), y)[0]
+    upper, lower, methods = attack.distance.double(), below.largest, tuple(below.by_method)
+    reason, note = str(below.refusal) if below.refusal else None, below.note
+    if (lower > upper).any():
+        reason = (
+            "the model changes a label within the radius that its weights certify, as rounding "
+            "in its own precision can; measure model.double()"
+        )
+    if reason:
+        lower, methods, note = torch.zeros_like(upper), (), None
     columns = {"lower": lower.cpu().numpy(), "upper": upper.cpu().numpy(), "found": found}
-    columns |= {"predicted": predicted, "boundary_class": pd.Series(beyond).where(found, -1)}
+    columns |= {"predicted": predicted, "boundary_class": beyond.where(found, -1)}
     columns |= {"margin": margin}
     columns |= {} if truth is None else {"label": truth, "correct": predicted == truth}
-    return Stability(
-        pd.DataFrame(columns), attack.points, tuple(proven.radii), reason, attack, proven.note
-    )
+    return Stability(pd.DataFrame(columns), attack.points, methods, reason, attack, note)
 
 
-def _certificates(
-    subject: Classifier | Oracle, x: Tensor, method: str, norm: str, box: Box
-) -> Certified:
-    if isinstance(subject, Oracle):
-        raise UnsupportedModel("the inside of a function cannot be read, as a module's can")
-    return certify(Proof.of(subject, x, box), None if method == "auto" else [method], norm)
-
-
-def _predictions(subject: Classifier | Oracle, x: Tensor) -> tuple[np.ndarray, Any]:
+def _predictions(setup: Setup, x: Tensor, y: Any) -> tuple[np.ndarray, Any]:
     """Return the labels, and their leads in score."""
-    if isinstance(subject, Oracle):
-        return subject.classes(x), math.nan
-    scores, labels = subject.scores_and_labels(x)
-    return labels.cpu().numpy(), margins(scores, labels).double().cpu().numpy()
+    leads: Any = math.nan
+    if setup.network:
+        scores, labels = setup.network.scores_and_labels(x)
+        leads = margins(scores, labels).double().cpu().numpy()
+    if isinstance(setup.model, Classifier):
+        return labels.cpu().numpy(), leads
+    return setup.model.predictions(x, y), leads
 
 
-def _true_labels(subject: Classifier | Oracle, x: Tensor, y: Any) -> np.ndarray:
-    if isinstance(subject, Classifier):
-        return checked_labels(y, x, subject.classes).cpu().numpy()
-    return subject.true_labels(x, y)
+def _true_labels(setup: Setup, y: Any) -> np.ndarray:
+    if isinstance(setup.model, Classifier):
+        return setup.class_numbers(y).cpu().numpy()
+    return setup.model.true_labels(setup.x, y)

@@ -1,7 +1,7 @@
 """The search for a nearby point with another label, by following gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,7 +17,7 @@ from stablib.attacks.projection import (
 )
 from stablib.network.classifier import Classifier, margins, rival_scores
 from stablib.network.gradients import Gradients
-from stablib.network.inputs import Box, clipped
+from stablib.network.inputs import Box, batches, clipped, held
 
 # A descent.
 FADING, _BLURRED = 0.04, 0.75  # the softness falls to the first share over the second of the steps
@@ -30,6 +30,9 @@ _CLEAR_GAIN = 3 * WORTHWHILE  # with this from any, all are made, since few rows
 _MLP_PILOTS, _OTHER_PILOTS = 10, 5  # rows on which they are tried; an MLP's are cheaper
 _ARRIVED = 0.03  # a descent that ends farther from the boundary than this share has not settled
 STEADY = 0.8  # nor has one whose last gradient has a lower cosine with the average
+_SUSPICIOUS, _FEW_SUSPECTS = 0.1, 0.05  # a later start's gain, and a share of rows with such gains
+_LEAST_SCATTER = 0.3  # share of the best distance at which random points begin
+_SCATTERED_FEATURES = 12  # with more, a random point seldom lands in a small region
 # A walk. These shares of the radius fall with the square of the steps left, from bold to fine.
 _STRIDE, _LEAST_STRIDE = 0.5, 0.005  # of a step
 _RESIZING, _LEAST_RESIZING = 0.03, 0.0005  # of the ball
@@ -37,7 +40,6 @@ _WALK_SOFTNESS, _SHARP = 0.15, 0.3  # the last share of a walk follows the true 
 # Crossing the boundary, and proving it.
 CROSSING_STEPS = 12  # each aims two or three times as far as the last
 _SPARE = 1.5  # times the clearance, so that a point which lands a little short still has it
-_NUDGES = 32  # estimate the gradients' lengths to about an eighth, which is enough for a shortlist
 _BISECTIONS = 16  # about as many as float32 can resolve on a long line
 
 
@@ -75,6 +77,10 @@ class Search:
 
         `others` are rows to start from, where gradients lead nowhere.
         """
+        return [points for points, _ in self.improving(x, others)][-1]
+
+    def improving(self, x: Tensor, others: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the points of `nearest` as they improve, and which rows show a sign of trouble."""
         scores, labels = self._ask_model(x)
         classes = self._shortlist(x, scores, labels)
         softness = x.new_full((len(x),), self.effort.softness)
@@ -83,21 +89,32 @@ class Search:
         best = self._cross(x, labels, descent)
         has_arrived = self._distances(best, descent.points) < _ARRIVED * self._distances(best, x)
         is_unsettled = ~has_arrived | (descent.steadiness < STEADY)
+        yield best, is_unsettled
 
         rows, patient = _Rows(x, labels, classes, reach.amin(1)), replace(self, effort=PATIENT)
+        first = self._distances(best, x)
         restarts = [STARTS[k % len(STARTS)] for k in range(self.effort.restarts)]
         self._improve(best, rows, torch.ones_like(is_unsettled), restarts)
         patient._try_optional(best, rows, self.effort.optional)
+        yield best, is_unsettled
         if not self.gradients.steps:  # with steps nothing settles, and the walk takes over
             patient._improve(best, rows, is_unsettled, [(0, s) for s in self.effort.retries])
 
         lost = best[:, 0].isnan().nonzero()[:, 0]
         if len(lost):
-            best[lost] = self._rescue(x[lost], labels[lost], others)
+            far = self._any_other_label(x[lost], labels[lost], others)
+            best[lost] = self._walked_back(x[lost], labels[lost], far)
+        if self.effort.scatter and x.shape[1] <= _SCATTERED_FEATURES:
+            found = self._walked_back(x, labels, self._scattered(x, labels, best))
+            best = nearest_of(torch.stack([best, found], 1), x, self.norm)
+        # Where later starts did much better than the first, yet others might do better again.
+        is_suspect = ~(self._distances(best, x) > (1 - _SUSPICIOUS) * first)
+        is_suspect &= is_suspect.float().mean() > _FEW_SUSPECTS
+        yield best, is_suspect
         found = best[:, 0].isfinite().nonzero()[:, 0]
-        if len(found) and (self.gradients.steps or self.norm == "linf"):
+        if len(found) and self.effort.walk and (self.gradients.steps or self.norm == "linf"):
             best[found] = self._walk(x[found], labels[found], best[found])
-        return best
+            yield best, is_suspect
 
     def _try_optional(self, best: Tensor, rows: _Rows, starts: Sequence[Start]) -> None:
         """Try these starts on a few pilot rows, and on the others if they paid there."""
@@ -148,10 +165,10 @@ class Search:
         """Pick the rival classes worth a gradient each. A low score alone does not rule one out."""
         count = min(self.effort.shortlist, scores.shape[1] - 1)
         gaps = scores.gather(1, labels[:, None]) - rival_scores(scores, labels)
-        if count < scores.shape[1] - 1:
+        if count < scores.shape[1] - 1 and self.effort.nudges:
             # The changes under random nudges estimate the lengths of all gradients at once.
             size, change = 0.01 * x.abs().mean().clamp(min=1e-3), torch.zeros_like(scores)
-            for _ in range(_NUDGES):
+            for _ in range(self.effort.nudges):
                 moved = self.gradients.scores(x + size * self._noise(x)) - scores
                 change += (moved - moved.gather(1, labels[:, None])) ** 2
             gaps = gaps / change.sqrt().clamp(min=1e-12)
@@ -285,9 +302,26 @@ class Search:
         scores, predicted = self._ask_model(points)
         return (predicted != labels) & (margins(scores, labels) <= -clearance)
 
-    def _rescue(self, x: Tensor, labels: Tensor, batch: Tensor) -> Tensor:
-        """Where gradients lead nowhere, start from any point with another label and walk back."""
-        far = self._any_other_label(x, labels, batch)
+    def _scattered(self, x: Tensor, labels: Tensor, best: Tensor) -> Tensor:
+        """Look all around each row, within its best distance, for a point with another label."""
+        radius, found = self._distances(best, x).nan_to_num(posinf=0), []
+        ways = self._noise(x.new_empty(self.effort.scatter, x.shape[1]))
+        ways /= self._distances(ways, 0 * ways)[:, None]
+        ways *= torch.linspace(_LEAST_SCATTER, 1 - _ARRIVED, len(ways)).to(x)[:, None]
+        for i in batches(x, per_row=ways.numel()):
+            points = self._rounded(clipped(x[i, None] + radius[i, None, None] * ways, self.box))
+            found.append(self._nearest_across(x[i], labels[i], points))
+        return torch.cat(found)
+
+    def _nearest_across(self, x: Tensor, labels: Tensor, points: Tensor) -> Tensor:
+        """Pick from each row's points, (rows, points, features), one that clearly differs."""
+        scores, predicted = self._ask_model(points.flatten(0, 1))
+        is_clear = margins(scores, predicted) > 1e-3 * scores.abs().amax(1)
+        is_across = is_clear.view(len(x), -1) & (predicted.view(len(x), -1) != labels[:, None])
+        return nearest_of(points.where(is_across[:, :, None], math.nan), x, self.norm)
+
+    def _walked_back(self, x: Tensor, labels: Tensor, far: Tensor) -> Tensor:
+        """Start from points with another label, which gradients did not lead to, and come back."""
         rows = far[:, 0].isfinite().nonzero()[:, 0]
         if len(rows) == 0:
             return far
@@ -309,7 +343,11 @@ class Search:
         centres = x[torch.arange(64, device=x.device) % len(x)]
         noise = spread[:, None].to(x) * self._noise(centres)
         pool = clipped(torch.cat([batch[:512], centres + noise, centres - noise]), self.box)
-        pool = self._rounded(pool)
+        pool, free = self._rounded(pool), self.classifier.free
+        if free is not None:  # each row then has a pool of its own
+            parts = batches(x, per_row=pool.numel())
+            pools = ((i, pool.where(free, x[i, None])) for i in parts)
+            return torch.cat([self._nearest_across(x[i], labels[i], own) for i, own in pools])
         scores, predicted = self._ask_model(pool)
         clear = margins(scores, predicted) > 1e-3 * scores.abs().amax(1)
         unusable = (predicted == labels[:, None]) | ~clear
@@ -334,7 +372,7 @@ class Search:
         return points.to(self.classifier.dtype).to(points.dtype)
 
     def _noise(self, like: Tensor) -> Tensor:
-        return torch.empty_like(like).normal_(generator=self.generator)
+        return held(torch.empty_like(like).normal_(generator=self.generator), self.classifier.free)
 
     def _distances(self, points: Tensor, x: Tensor) -> Tensor:
         return distances(points, x, self.norm)

@@ -17,6 +17,8 @@ class Effort:
     softness: float = 0.5  # of the first descent's first step
     optional: tuple[Start, ...] = ()  # tried on some rows, and on the rest if they paid there
     walk: int = 0  # further steps, where a step or the l-infinity ball makes projections jitter
+    scatter: int = 0  # random points around each row, where there are few enough features
+    nudges: int = 32  # estimate the gradients' lengths to about an eighth, for the shortlist
 
 
 STARTS: tuple[Start, ...] = (
@@ -25,12 +27,21 @@ STARTS: tuple[Start, ...] = (
 )
 # For a start that is made because the first descent fell short.
 PATIENT = Effort(((7, math.inf, 4), (3, 0.3, 9), (1, 0, 14)), shortlist=16)
+# For a first witness on every row, from a dozen passes.
+ROUGH = Effort(((1, 0, 3),), shortlist=1, retries=(), softness=0, nudges=0)
 EFFORTS = {
     "low": Effort(((1, 0, 6),), shortlist=12, retries=(), walk=20),
     "default": Effort(
-        ((4, 0.3, 3), (2, 0.05, 3), (1, 0, 7)), 16, softness=0.15, optional=STARTS[:3], walk=120
+        ((4, 0.3, 3), (2, 0.05, 3), (1, 0, 7)),
+        shortlist=16,
+        softness=0.15,
+        optional=STARTS[:3],
+        walk=120,
+        scatter=256,
     ),
-    "high": Effort(((9, math.inf, 4), (3, 0.15, 9), (1, 0, 19)), 64, len(STARTS), walk=400),
+    "high": Effort(
+        ((9, math.inf, 4), (3, 0.15, 9), (1, 0, 19)), 64, len(STARTS), walk=400, scatter=2048
+    ),
 }
 # Other models bend more between a sample and the boundary than a shallow MLP does.
 GENERAL_DEFAULT = replace(

@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 
 from stablib.attacks.projection import distances, nearest_of
 from stablib.moved import formerly
-from stablib.network.inputs import Box, batches, clipped
+from stablib.network.inputs import Box, batches, clipped, held
 from stablib.network.outputs import far_and_near
 
 Labels = Callable[[Tensor], Tensor]  # from flat rows to class numbers
@@ -27,6 +27,7 @@ QUERIES = {"low": 2_000, "default": 20_000, "high": 80_000}  # for each row
 LEAST_QUERIES, MOST_STARTS, MOST_PROBES = 100, 32, 256
 PROBE = 0.2  # a probe's distance from the point, as a share of the point's from x
 _FOR_SQUARING = 60  # queries kept back in each round, for `_square`
+_STRETCHES = (1, 3, -3, 30)
 _MOST_IDLE = 6  # moves in a row without a gain, which gives each kind three tries
 
 
@@ -57,10 +58,11 @@ def nearest_by_labels(
     norm: str,
     queries: int,
     generator: torch.Generator,
+    free: Tensor | None = None,
 ) -> Tensor:
     """Find a point with another label, or NaN, for each flat row of x, in `queries` a row.
 
-    `pool` holds points to start from, and their labels.
+    `pool` holds points to start from, and their labels. Only `free` features move.
     """
     lengths = torch.cdist(x, pool[0]).masked_fill_(labels[:, None] == pool[1], math.inf)
     # The nearest row of every class comes early, since the nearest boundary may be any class's.
@@ -73,7 +75,9 @@ def nearest_by_labels(
     best, rows = torch.full_like(x, math.nan), order[:, 0].isfinite()
     if rows.any():
         first = nearest_of(starts[rows], x[rows], norm)
+        first = first if free is None else first * math.nan  # it would move the others too
         search = _Search(labelled, x[rows], labels[rows], box, norm, generator, first, queries - 1)
+        search.free = free
         best[rows] = search.run(starts[rows] - x[rows, None])
     return best
 
@@ -90,9 +94,11 @@ class _Search:
     generator: torch.Generator
     best: Tensor  # the nearest point with another label that any query has met
     left: int  # queries for each row
+    free: Tensor | None = None
 
     def run(self, moves: Tensor) -> Tensor:
         with suppress(_Spent):
+            moves = moves if self.free is None else self._freed(moves)
             moves = self._by_length(self._shortened(moves, 7))[:, : 1 + self.left // 400]
             for rounds in range(math.ceil(math.log2(moves.shape[1])) + 1, 0, -1):
                 moves = self._improved(moves, until=self.left - self.left // rounds)
@@ -102,9 +108,17 @@ class _Search:
                     self._square(moves[:, :1])
         # A point on the very edge might fall back under the rounding of another batch.
         edge = self.best
-        beyond = clipped(self.x + 1.0001 * (edge - self.x), self.box)
+        beyond = clipped(self.x + 1.0001 * (edge - self.x).nan_to_num(0), self.box)
         across = self.labelled(beyond) != self.labels
         return torch.where(across[:, None], beyond, edge)
+
+    def _freed(self, moves: Tensor) -> Tensor:
+        """Without the features that are held, a start may have to go farther, or the other way."""
+        kept = torch.full_like(moves, math.nan)
+        for stretch in _STRETCHES:
+            trial, across = self._ask(moves * stretch)
+            kept = trial.where(across & kept.isnan(), kept)
+        return kept.where(~kept.isnan(), (self.best - self.x)[:, None]).nan_to_num(0)
 
     def _improved(self, moves: Tensor, until: int) -> Tensor:
         rates = {self._pruned: math.inf, self._turned: math.inf}  # of gain, for each query
@@ -191,7 +205,7 @@ class _Search:
     def _ask(self, moves: Tensor) -> tuple[Tensor, Tensor]:
         """Return the moves as the box allows them, and whether each changes the label."""
         x = self.x[:, None]
-        points = clipped(x + moves.flatten(1, -2)[:, : self.left], self.box)
+        points = clipped(x + held(moves.flatten(1, -2)[:, : self.left], self.free), self.box)
         if points.shape[1] == 0:
             raise _Spent
         self.left -= points.shape[1]

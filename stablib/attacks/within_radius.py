@@ -3,23 +3,26 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stablib.attacks.distance import witnesses
 from stablib.attacks.projection import check_norm
 from stablib.moved import formerly
-from stablib.network.classifier import Scores, prepare, rival_scores
+from stablib.network.classifier import Scores, rival_scores
 from stablib.network.gradients import gradient_doubts, gradients_for, input_gradient, score_gap
 from stablib.network.graph import Chain
-from stablib.network.inputs import Box, batches, checked_box, checked_labels, flat_box, gathered
+from stablib.network.inputs import Box, batch_size, batches, checked_box, gathered, held
 from stablib.network.isolation import compiling, isolated
+from stablib.network.setup import Setup, set_up
 from stablib.network.surrogates import through_steps
 from stablib.resuming import in_parts
+from stablib.schedule import Schedule, Step, scheduled
 
 SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
 _CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
@@ -34,21 +37,35 @@ class Threat:
     epsilon: float
     norm: str = "linf"
     box: Box = (0, 1)
+    free: Tensor | None = None  # the features that may move, if some may not
 
     def __post_init__(self) -> None:
         check_norm(self.norm)
+        if np.prod(np.shape(self.epsilon)) != 1 or hasattr(self.epsilon, "keys"):
+            raise ValueError(
+                "epsilon must be one number. For a radius of its own in each feature, pass those "
+                "as scale, with epsilon=1."
+            )
         if not 0 <= self.epsilon < math.inf:
             raise ValueError(f"epsilon must be a finite number, at least 0, not {self.epsilon}")
+
+    def on(self, searched: Setup, shape: Sequence[int] = (-1,)) -> "Threat":
+        """Return it for a setup's rows, in that shape."""
+        box, free = checked_box(searched.box, searched.x), searched.classifier.free
+        if box and isinstance(box[0], Tensor):
+            box = box[0].reshape(shape), box[1].reshape(shape)
+        return replace(self, box=box, free=None if free is None else free.view(*shape))
 
     def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """Return a function that pulls points back into the set around x. It may overwrite them."""
         low, high = self.box or (-math.inf, math.inf)
         if self.norm == "linf":
-            floor, ceiling = (x - self.epsilon).clamp_(min=low), (x + self.epsilon).clamp_(max=high)
+            radius = self.epsilon if self.free is None else self.epsilon * self.free
+            floor, ceiling = (x - radius).clamp_(min=low), (x + radius).clamp_(max=high)
             return lambda points: points.clamp_(floor, ceiling)
 
         def project(points: Tensor) -> Tensor:
-            delta = points.clamp_(low, high) - x
+            delta = held(points.clamp_(low, high) - x, self.free)
             shrink = (self.epsilon / _lengths(delta)).clamp_(max=1)
             return torch.addcmul(x, delta, shrink).clamp_(low, high)
 
@@ -56,6 +73,7 @@ class Threat:
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """Return the direction of unit norm that gains most."""
+        gradient = held(gradient, self.free)
         return gradient.sign() if self.norm == "linf" else gradient / _lengths(gradient)
 
     def random_points(self, x: Tensor, generator: torch.Generator) -> Tensor:
@@ -80,12 +98,13 @@ def pgd(
     seed: int = 0,
     compiled: bool = False,
     threshold: float | None = None,
+    scale: Any = None,
 ) -> Tensor:
     """Projected gradient ascent on the cross-entropy (Madry et al.), in evaluation mode.
 
     Args:
         epsilon: the radius of the ball around each row of x, in `norm` ("linf" or "l2").
-        box, threshold: as in `boundary_distance`.
+        box, threshold, scale: as in `boundary_distance`.
         compiled: run the steps through `torch.compile`, with graph capture on CUDA.
 
     Returns:
@@ -94,9 +113,9 @@ def pgd(
     if steps < 0 or not 0 <= step_size < math.inf:
         raise ValueError(f"steps and step_size must be at least 0, not {steps} and {step_size}")
     x, y = gathered(x, y)
-    classifier, inputs = prepare(model, x, box, threshold)
-    threat = Threat(epsilon, norm, checked_box(box, inputs))
-    labels = checked_labels(y, inputs, classifier.classes)
+    threat, setup = Threat(epsilon, norm, box), set_up(model, x, box, threshold, scale)
+    classifier, inputs, labels = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
+    threat = threat.on(setup.searched, inputs.shape[1:])
     scores = classifier.fast_scores(inputs)
     if not isinstance(scores, Chain) and gradients_for(classifier, inputs).steps:
         scores = functools.partial(through_steps, scores)
@@ -112,6 +131,7 @@ def pgd(
             inputs,
             generator,
         )
+    points = points if scale is None else setup.moved_as(points)
     return points.to(x) if isinstance(x, Tensor) else points
 
 
@@ -168,6 +188,8 @@ def robust_error(
     restarts: int = 2,
     seed: int = 0,
     threshold: float | None = None,
+    seconds: float | None = None,
+    scale: Any = None,
 ) -> float:
     """Return the share of rows that are wrong, or that an attack of radius epsilon makes so.
 
@@ -175,66 +197,90 @@ def robust_error(
     scores, so the scale of the scores plays no part. Every error counted was confirmed on the
     model, which makes the result a lower bound on the true robust error.
 
+    Args:
+        seconds: the most time to take. Every row's nearest rival is attacked first.
+        box, threshold, scale: as in `boundary_distance`.
+
     Warns:
         DoubtfulResult: if the model's gradient is masked, or vanishes on rows that survived.
+        CutShort: if `seconds` or Ctrl-C left some attacks untried.
     """
     if min(steps, targets, restarts) < 1:
         raise ValueError("steps, targets and restarts must each be at least 1")
-    effort = {"steps": steps, "targets": targets, "restarts": restarts, "seed": seed}
-    share, doubts = _robust_error(model, x, y, Threat(epsilon, norm, box), threshold, **effort)
+    threat, effort = Threat(epsilon, norm, box), _Effort(steps, targets, restarts, seed)
+    with scheduled(seconds) as schedule:
+        x, y = gathered(x, y)
+        read = functools.partial(set_up, x=x, box=box, threshold=threshold, scale=scale)
+        share, doubts = _robust_error(model, read, y, threat, effort=effort, schedule=schedule)
+    schedule.warn_if_cut_short("the robust error may be too low", stacklevel=3)
     for doubt in doubts:
         warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=2)
     return share
 
 
+class _Effort(NamedTuple):
+    steps: int
+    targets: int
+    restarts: int
+    seed: int
+
+
 @isolated
 def _robust_error(
-    model: nn.Module,
-    x: Any,
+    model: Any,
+    read: Callable[[Any], Setup],
     y: Any,
     threat: Threat,
-    threshold: float | None,
     *,
-    steps: int,
-    targets: int,
-    restarts: int,
-    seed: int,
+    effort: _Effort,
+    schedule: Schedule,
 ) -> tuple[float, list[str]]:
-    x, y = gathered(x, y)
-    classifier, x = prepare(model, x, threat.box, threshold)
-    y, box = checked_labels(y, x, classifier.classes), threat.box
-    gradients, generator = gradients_for(classifier, x), torch.Generator(x.device).manual_seed(seed)
-    threat, flat = replace(threat, box=flat_box(box, x)), x.flatten(1)
+    setup = read(model)
+    classifier, x, y = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
+    gradients = functools.cache(lambda: gradients_for(classifier, x))
+    generator = torch.Generator(x.device).manual_seed(effort.seed)
+    threat, flat = threat.on(setup.searched), x.flatten(1)
     clean_scores, predicted = classifier.scores_and_labels(x)
-    rivals = rival_scores(clean_scores, y).topk(min(targets, classifier.classes - 1)).indices
-    broken = predicted != y
+    rivals = rival_scores(clean_scores, y).topk(min(effort.targets, classifier.classes - 1)).indices
+    broken, doubts = predicted != y, list[str]()
 
-    def attacked(part: slice) -> Tensor:
-        rows = torch.arange(len(x), device=x.device)[part]
-        for target in rivals.T:
-            clean_gap, i = score_gap(lambda _: clean_scores, y, target, x), rows[~broken[rows]]
-            for restart in range(2 * restarts):
-                if len(i) == 0:
-                    break
-                start = threat.random_points(flat[i], generator) if restart else flat[i]
-                gap = functools.partial(gradients.gap, labels=y[i], targets=target[i])
-                softness = SOFTNESSES[restart % len(SOFTNESSES)]
-                points, lowest = _descend(
-                    gap, flat[i], start, threat, steps=steps, softness=softness
-                )
-                broken[i] = classifier.labels(points.view(-1, *x.shape[1:])) != y[i]
-                # A new start is worth its cost where this one came close, or never got going.
-                is_worth_it = lowest < _CLOSE / (restart + 1) * clean_gap[i]
-                if restart == 0:
-                    is_worth_it |= lowest > _STUCK * clean_gap[i]
-                i = i[~broken[i] & is_worth_it]
-        return broken[part].clone()
+    def attacked(target: Tensor, rows: Tensor) -> Tensor:
+        clean_gap, i = score_gap(lambda _: clean_scores, y, target, x), rows
+        for restart in range(2 * effort.restarts):
+            if len(i) == 0:
+                break
+            start = threat.random_points(flat[i], generator) if restart else flat[i]
+            gap = functools.partial(gradients().gap, labels=y[i], targets=target[i])
+            softness = SOFTNESSES[restart % len(SOFTNESSES)]
+            points, lowest = _descend(
+                gap, flat[i], start, threat, steps=effort.steps, softness=softness
+            )
+            broken[i] = classifier.labels(points.view(-1, *x.shape[1:])) != y[i]
+            # A new start is worth its cost where this one came close, or never got going.
+            is_worth_it = lowest < _CLOSE / (restart + 1) * clean_gap[i]
+            if restart == 0:
+                is_worth_it |= lowest > _STUCK * clean_gap[i]
+            i = i[~broken[i] & is_worth_it]
+        return broken[rows]
 
-    broken = in_parts("attacking", batches(x), attacked, x, generator)
-    if gradients.masked and not broken.all():
-        found = witnesses(classifier, x[~broken], box, threat.norm, "low", seed=seed, starts=x)
-        broken[~broken.clone()] = found.distance <= threat.epsilon
-    doubts = gradient_doubts(gradients, x[~broken]) if threat.epsilon and not broken.all() else []
+    def by_labels(rows: Tensor) -> Tensor:
+        box = setup.searched.box
+        found = witnesses(classifier, x[rows], box, threat.norm, "low", seed=effort.seed, starts=x)
+        return found.distance <= threat.epsilon
+
+    def step(name: str, work: Callable[[Tensor], Tensor]) -> Step:
+        rows = (~broken).nonzero()[:, 0]
+        return Step(name, rows, batch_size(x), work, broken.__setitem__, generator=generator)
+
+    def steps() -> Iterator[Step]:
+        for k, target in enumerate(rivals.T, 1):
+            yield step(f"the attack on rival {k}", functools.partial(attacked, target))
+        if gradients().masked:
+            yield step("the search by labels", by_labels)
+        is_moot = broken.all() or not threat.epsilon
+        doubts[:] = [] if is_moot else gradient_doubts(gradients(), x[~broken])
+
+    schedule.run(steps(), widths=lambda: (~broken).double())
     return int(broken.sum()) / len(x), doubts
 
 

@@ -1,23 +1,31 @@
 """Proofs at a fixed radius: margins from below, and so the robust error from above."""
 
+import functools
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stablib.attacks.within_radius import Threat, ascend
-from stablib.certificates.local import ball_radius, crown, proven_by_cases
+from stablib.certificates.core.ball import BallProof
+from stablib.certificates.core.cube import Crown
+from stablib.certificates.local import crown, in_balls, proven_by_cases, proven_by_relaxing
 from stablib.certificates.proof import Proof
 from stablib.certificates.radius import ROUNDING
-from stablib.certificates.tuning import branching
-from stablib.certificates.tuning.ball import ball_work
-from stablib.certificates.tuning.work import PER_SECOND, POINT_BUDGET, cube_work, row_costs
-from stablib.network.classifier import Classifier, prepare
-from stablib.network.inputs import Box, batches, checked_box, checked_labels, gathered
+from stablib.certificates.tuning import ball, branching
+from stablib.certificates.tuning.budget import Costs
+from stablib.certificates.tuning.semidefinite import ROUNDS, Round, is_relaxable
+from stablib.certificates.tuning.work import PER_SECOND, POINT_BUDGET, row_costs
+from stablib.network.classifier import prepare
+from stablib.network.inputs import Box, batch_size, gathered
 from stablib.network.isolation import isolated
-from stablib.progress import counted, say
+from stablib.network.setup import Setup, set_up
+from stablib.progress import say
 from stablib.resuming import in_parts
+from stablib.schedule import Schedule, Step, scheduled
 
 # The work, and the number of cases, for each row that CROWN leaves undecided.
 EFFORTS = {"low": (0, 0), "default": (0.7 * PER_SECOND, 256), "high": (20 * PER_SECOND, 4096)}
@@ -36,6 +44,8 @@ def certified_error(
     box: Box = (0, 1),
     effort: str = "default",
     threshold: float | None = None,
+    seconds: float | None = None,
+    scale: Any = None,
 ) -> float:
     """Return the share of rows that are not proven correct throughout epsilon and the box.
 
@@ -43,43 +53,128 @@ def certified_error(
 
     Args:
         effort: in l-infinity, "low" is CROWN alone. "default" and "high" go on to tune its slopes
-            and to split neurons into cases, on the rows that it leaves undecided.
+            and to split neurons into cases, on the rows that it leaves undecided. For ReLUs,
+            "high" adds the semidefinite bound, in either norm.
+        seconds: the time to take. Spare time goes beyond `effort`.
+        box, threshold, scale: as in `boundary_distance`.
 
     Raises:
         UnsupportedModel: naming an operation for which no sound bound is known.
+
+    Warns:
+        CutShort: if `seconds` or Ctrl-C left some row with less than its `effort`.
     """
     if effort not in EFFORTS:
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
-    classifier, x, proof, threat = _prepared(model, x, y, Threat(epsilon, norm, box), threshold)
-    correct = classifier.labels(x) == proof.labels
-    safe = correct & (_global_margins(proof, threat) > 0) if epsilon else correct
-    rows = _survivors(classifier, x, proof.labels, threat, (correct & ~safe).nonzero()[:, 0])
-    by_crown = norm == "linf" and cube_work(proof.points(slice(1))) <= POINT_BUDGET
-    if by_crown:
-        for i in counted("certifying", proof.parts(rows)):
-            safe[i] = _safe_in_cubes(proof, i, epsilon, effort)
-        rows = rows[:0] if effort == "low" else rows[~safe[rows]]
-    if len(rows) and ball_work(proof.points(rows[:1]))[0] <= POINT_BUDGET:
-        if norm == "linf" and not by_crown:
-            say("CROWN would take too long, so the l2 ball around each cube is tried instead")
-        safe[rows] = _safe_in_balls(proof, rows, epsilon * proof.ball_around(norm))
-    elif len(rows) and not by_crown:
-        say("only the far looser global bound was used, as the model is too large for a local one")
-    return int((~safe).sum()) / len(x)
+    threat = Threat(epsilon, norm, box)
+    with scheduled(seconds) as schedule:
+        x, y = gathered(x, y)
+        safety = _Safety(set_up(model, x, box, threshold, scale), y, threat)
+        schedule.run(safety.steps(schedule, effort), widths=safety.is_open.double)
+    schedule.warn_if_cut_short("the certified error may be far too high")
+    return int((~safety.is_safe).sum()) / len(safety.is_safe)
 
 
-def _safe_in_cubes(proof: Proof, rows: Tensor, epsilon: float, effort: str) -> Tensor:
-    points, (budget, most_cases) = proof.points(rows), EFFORTS[effort]
-    each_case = _PASSES_A_STEP * branching.STEPS * row_costs(points)[-1]
-    bounds = crown(points, proof.x.new_full((len(rows),), epsilon))
-    leads = points.gaps * (1 - ROUNDING)
+class _Safety:
+    """Which rows are proven safe, and which are still open: neither that, nor known to fail."""
+
+    def __init__(self, setup: Setup, y: Any, threat: Threat) -> None:
+        self.setup, self.threat, self.labels = setup, threat, setup.class_numbers(y)
+        self.is_open = setup.classifier.labels(setup.x) == self.labels
+        self.is_safe = torch.zeros_like(self.is_open)
+
+    @functools.cached_property
+    def proof(self) -> Proof:
+        setup = self.setup
+        return Proof.of(setup.classifier, setup.x, setup.box, self.labels, setup.units)
+
+    def steps(self, schedule: Schedule, effort: str) -> Iterator[Step]:
+        """From cheap to costly. With a limit, a step needs only to fit one row into the rest."""
+        proof, threat, is_timed = self.proof, self.threat, schedule.is_timed
+        is_far = functools.cache(
+            lambda: (_global_margins(proof, threat) > 0) | (not threat.epsilon)
+        )
+        step = self._step("the global bound", lambda i: is_far()[i], len(proof.x))
+        yield replace(step, is_whole=True)
+        rows = self.is_open.nonzero()[:, 0]
+        size = batch_size(proof.x)
+        yield Step("a short attack", rows, size, self._survives, self.is_open.__setitem__)
+        if not self.is_open.any():
+            return
+
+        sample = proof.points(self.is_open.nonzero()[:1, 0])
+        costs = Costs.of(sample)
+        most = costs.to_relax(schedule.left()) if is_timed else POINT_BUDGET
+        by_crown = threat.norm == "linf" and costs.crown <= most
+        for each in ("low", "default") if is_timed and by_crown else (effort,) * by_crown:
+            yield self._cube_step(
+                "CROWN", functools.partial(_by_cases, each), effort == "low" != each
+            )
+        if costs.least <= most and (not by_crown or effort != "low"):
+            if threat.norm == "linf" and not by_crown:
+                say("CROWN would take too long, so the l2 ball around each cube is tried instead")
+            yield self._ball_step("the local bound", most, None)
+        elif not by_crown:
+            say("only the far looser global bound was used, as a local one would cost too much")
+
+        rounds = ROUNDS if is_timed else ROUNDS[1:2] * (effort == "high")
+        for each_round in rounds if is_relaxable(sample) else ():
+            name = f"the semidefinite bound ({each_round.steps} steps)"
+            if by_crown:
+                relaxed = functools.partial(proven_by_relaxing, effort=each_round)
+                yield self._cube_step(name, relaxed, effort != "high", size=1)
+            elif costs.least <= most:
+                yield replace(self._ball_step(name, most, each_round), is_extra=effort != "high")
+        if by_crown and is_timed:
+            yield self._cube_step(
+                "more cases", functools.partial(_by_cases, "high"), effort != "high"
+            )
+
+    def _step(self, name: str, work: Callable[[Tensor], Tensor], size: int) -> Step:
+        def keep(rows: Tensor, is_proven: Tensor) -> None:
+            self.is_safe[rows[is_proven]], self.is_open[rows[is_proven]] = True, False
+
+        rows = self.is_open.nonzero()[:, 0]
+        return Step(name, rows, size, work, keep)
+
+    def _survives(self, rows: Tensor) -> Tensor:
+        """A short attack costs far less than a proof that must fail."""
+        searched, y, size = self.setup.searched, self.labels[rows], self.threat.epsilon / 4
+        x, threat = searched.x[rows], self.threat.on(searched, searched.x.shape[1:])
+        points = ascend(self._scores, x, y, threat, step_size=size, steps=_ATTACK_STEPS)
+        return searched.classifier.labels(points) == y
+
+    @functools.cached_property
+    def _scores(self) -> Callable[[Tensor], Tensor]:
+        return self.setup.searched.classifier.fast_scores(self.setup.searched.x)
+
+    def _cube_step(
+        self, name: str, finish: Callable[[Crown, Tensor], Tensor], is_extra: bool, size: int = 0
+    ) -> Step:
+        def work(rows: Tensor) -> Tensor:
+            points = self.proof.points(rows)
+            bounds = crown(points, self.proof.x.new_full((len(rows),), self.threat.epsilon))
+            return finish(bounds, points.gaps * (1 - ROUNDING))
+
+        return replace(self._step(name, work, size or self.proof.backward_size), is_extra=is_extra)
+
+    def _ball_step(self, name: str, budget: float, effort: Round | None) -> Step:
+        radius = self.threat.epsilon * self.proof.ball_around(self.threat.norm) / (1 - ROUNDING)
+
+        def work(rows: Tensor) -> Tensor:
+            proof = BallProof.of(self.proof.points(rows), self.proof.first)
+            needed = self.proof.x.new_full((len(rows),), radius)
+            setting = ROUNDING * needed, budget, False, needed
+            in_balls(proof, lambda opened: ball.try_radius(opened, *setting, effort=effort), needed)
+            return proof.radius >= needed
+
+        return self._step(name, work, self.proof.ball_size)
+
+
+def _by_cases(effort: str, bounds: Crown, leads: Tensor) -> Tensor:
+    budget, most_cases = EFFORTS[effort]
+    each_case = _PASSES_A_STEP * branching.STEPS * row_costs(bounds.points)[-1]
     return proven_by_cases(bounds, leads, min(most_cases, int(budget / each_case)))
-
-
-def _safe_in_balls(proof: Proof, rows: Tensor, radius: float) -> Tensor:
-    needed = proof.x.new_full((len(rows),), radius / (1 - ROUNDING))
-    setting = proof.lowered, proof.x[rows], proof.labels[rows], proof.box, ROUNDING * needed
-    return ball_radius(*setting, enough=needed, stray=proof.stray) >= needed
 
 
 @isolated
@@ -91,40 +186,33 @@ def certified_margins(
     epsilon: float,
     box: Box = (0, 1),
     threshold: float | None = None,
+    scale: Any = None,
 ) -> Tensor:
     """Bound from below each row's lead of class y, within epsilon in l-infinity.
 
     It is CROWN's. Where that would take over a minute a row, the later layers get intervals.
     """
-    _, x, proof, threat = _prepared(model, x, y, Threat(epsilon, "linf", box), threshold)
+    threat, (x, y) = Threat(epsilon, "linf", box), gathered(x, y)
+    setup = set_up(model, x, box, threshold, scale)
+    proof = _Safety(setup, y, threat).proof
 
     def by_crown(i: Tensor) -> Tensor:
         points = proof.points(i)
         bounds = crown(points, proof.x.new_full((len(i),), epsilon), POINT_BUDGET)
         return _less(points.gaps, bounds.rises())
 
-    parts = proof.parts(torch.arange(len(x), device=x.device))
-    return _global_margins(proof, threat).fmax(in_parts("CROWN", parts, by_crown, x))
+    parts = proof.parts(torch.arange(len(proof.x), device=proof.x.device))
+    return _global_margins(proof, threat).fmax(in_parts("CROWN", parts, by_crown, setup.x))
 
 
 @isolated
 def affordable_rows(model: nn.Module, x: Any, norm: str, seconds: float) -> int:
     """Estimate how many rows of x `certified_error` takes in that time; at least one."""
     classifier, x = prepare(model, x, labelled=False)
-    sample = Proof.of(classifier, x[:1], None).points(slice(1))
-    cost = cube_work(sample)
-    if norm != "linf" or cost > POINT_BUDGET:
-        cost = min(ball_work(sample)[1], POINT_BUDGET)
-    return int(min(len(x), max(1, seconds * PER_SECOND / (cost + EFFORTS["default"][0]))))
-
-
-def _prepared(
-    model: nn.Module, x: Any, y: Any, threat: Threat, threshold: float | None
-) -> tuple[Classifier, Tensor, Proof, Threat]:
-    x, y = gathered(x, y)
-    classifier, x = prepare(model, x, threat.box, threshold)
-    proof = Proof.of(classifier, x, threat.box, checked_labels(y, x, classifier.classes))
-    return classifier, x, proof, Threat(threat.epsilon, threat.norm, checked_box(threat.box, x))
+    costs = Costs.of(Proof.of(classifier, x[:1], None).points(slice(1)))
+    by_crown = norm == "linf" and costs.crown <= POINT_BUDGET
+    cost = (costs.crown if by_crown else min(costs.usual, POINT_BUDGET)) + EFFORTS["default"][0]
+    return int(min(len(x), max(1, seconds * costs.speed / cost)))
 
 
 def _global_margins(proof: Proof, threat: Threat) -> Tensor:
@@ -134,16 +222,3 @@ def _global_margins(proof: Proof, threat: Threat) -> Tensor:
 def _less(gaps: Tensor, rises: Tensor) -> Tensor:
     margins = gaps * (1 - ROUNDING * gaps.sign()) - rises * (1 + ROUNDING)
     return margins.amin(1).nan_to_num(-math.inf, math.inf, -math.inf)
-
-
-def _survivors(
-    classifier: Classifier, x: Tensor, y: Tensor, threat: Threat, rows: Tensor
-) -> Tensor:
-    """A short attack costs far less than a proof that must fail."""
-    if len(rows) == 0:
-        return rows
-    scores, kept, size = classifier.fast_scores(x), [], threat.epsilon / 4
-    for i in (rows[part] for part in batches(x[rows])):
-        points = ascend(scores, x[i], y[i], threat, step_size=size, steps=_ATTACK_STEPS)
-        kept.append(i[classifier.labels(points) == y[i]])
-    return torch.cat(kept)

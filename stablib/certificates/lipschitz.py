@@ -16,6 +16,8 @@ from stablib.network.isolation import isolated
 from stablib.network.layers import Activation, Affine, Dense, Reshape
 
 METHODS = ("spectral", "eclipse", "tuned")
+_FEW_CLASSES = 100  # whose square matrix costs nothing
+_MIXING_ERROR = 1e-12  # covers the rounding of a QR factorisation
 
 
 @isolated
@@ -43,19 +45,38 @@ def lipschitz_bound(
 
 
 def chain_bound(chain: Graph, method: str) -> float:
-    bound = min(float(torch.linalg.eigvalsh(gram)[-1].sqrt()) for gram in grams(chain, method))
+    found = grams(_with_few_outputs(chain)[0], method)
+    bound = min(float(torch.linalg.eigvalsh(gram)[-1].sqrt()) for gram in found)
     # Softmax and the sigmoid only shrink differences; log-softmax can stretch them.
     return bound * math.sqrt(len(chain.last.bias)) if chain.head == "log_softmax" else bound
 
 
-def pair_constants(chain: Graph, method: str) -> Tensor:
-    """Return L, where L[j, k] bounds the Lipschitz constant of score j less score k."""
+def pair_constants(chain: Graph, method: str, labels: Tensor | None = None) -> Tensor:
+    """Return L, where L[j, k] bounds the Lipschitz constant of score j less score k.
+
+    Given `labels`, it has only their rows.
+    """
     # Differences from the first row give the same pairs, without cancellation when rows are alike.
     centred = Dense(chain.last.weight - chain.last.weight.mean(0), chain.last.bias)
-    found = torch.stack(grams(chain.ending_in(centred), method))
-    own = found.diagonal(dim1=1, dim2=2)
-    total = own[:, :, None] + own[:, None]
-    return (total * (1 + 1e-12) - 2 * found).clamp_(min=0).amin(0).sqrt_()
+    few, mixing = _with_few_outputs(chain.ending_in(centred))
+    found, rows = torch.stack(grams(few, method)), slice(None) if labels is None else labels
+    if mixing is None:
+        own, across = found.diagonal(dim1=1, dim2=2), found[:, rows]
+    else:
+        mixed = mixing @ found
+        own, across = (mixed * mixing).sum(2), mixed[:, rows] @ mixing.T
+        own = own + _MIXING_ERROR * own.amax(1, keepdim=True)
+    total = own[:, rows, None] + own[:, None]
+    return (total * (1 + 1e-12) - 2 * across).clamp_(min=0).amin(0).sqrt_()
+
+
+def _with_few_outputs(chain: Graph) -> tuple[Graph, Tensor | None]:
+    """With more classes than features, split the last weight as Q R, end in R, and return Q too."""
+    classes, features = chain.last.weight.shape
+    if classes <= max(features, _FEW_CLASSES):
+        return chain, None
+    mixing, weight = torch.linalg.qr(chain.last.weight)
+    return chain.ending_in(Dense(weight, chain.last.bias[:features])), mixing
 
 
 def grams(chain: Graph, method: str) -> list[Tensor]:
@@ -66,7 +87,7 @@ def grams(chain: Graph, method: str) -> list[Tensor]:
     layers, zero = list(chain.layers[:-1]), chain.last.weight @ chain.last.weight.T * 0
     weights, activated = [chain.last.weight], False
     # Peel off the final run of dense layers and monotone activations, which ECLipsE can take.
-    while layers and method != "spectral":
+    while layers and method not in ("spectral", "rough"):
         layer = layers[-1]
         if isinstance(layer, Dense):
             joined = [layer.weight, weights[0]] if activated else [weights[0] @ layer.weight]
@@ -80,7 +101,7 @@ def grams(chain: Graph, method: str) -> list[Tensor]:
         elif not isinstance(layer, Reshape):
             break
         layers.pop()
-    stretch = _value_bounds(chain.nodes[: len(layers)])[-1]
+    stretch = _value_bounds(chain.nodes[: len(layers)], method == "rough")[-1]
     if not (stretch and all(weight.any() for weight in weights)):
         return [zero]
     found = [gram * stretch**2 for gram in output_grams(weights, method == "tuned", chain.tuning)]
@@ -98,11 +119,11 @@ def output_grams(
     return found
 
 
-def _value_bounds(nodes: Sequence[Node]) -> list[float]:
+def _value_bounds(nodes: Sequence[Node], is_rough: bool) -> list[float]:
     """Return a Lipschitz constant of the input and of each output. Only a constant gets 0."""
     bounds = [1.0]
     for layer, sources in nodes:
-        bounds.append(stretched(layer, [bounds[s] for s in sources]))
+        bounds.append(stretched(layer, [bounds[s] for s in sources], is_rough))
         if bounds[-1]:
             within_range(torch.tensor(bounds[-1], dtype=torch.float64, device="cpu") ** 2)
     return bounds

@@ -1,59 +1,25 @@
 """The local certificates. Each opens a proof, lets `tuning` work on it, and reads what it holds."""
 
 import math
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from stablib.certificates.core import semidefinite
 from stablib.certificates.core.backward import Points
 from stablib.certificates.core.ball import BallProof
 from stablib.certificates.core.cases import CaseProof
 from stablib.certificates.core.cube import Crown, CubeProof
-from stablib.certificates.core.generators import first_generators, live_widths
 from stablib.certificates.core.guard import untouched
-from stablib.certificates.tuning import ball, branching, cube
-from stablib.certificates.tuning.work import POINT_BUDGET
-from stablib.moved import formerly
-from stablib.network.graph import Graph
-from stablib.network.inputs import Box, batches
-from stablib.resuming import in_parts
-
-_BATCH_VALUES = 2**20  # of generators; small networks gain from batches, and large ones do not
+from stablib.certificates.tuning import branching, cube
+from stablib.certificates.tuning.semidefinite import Round, Tuner
 
 
-@formerly(positional=True, brisk="light_tuning")
-def ball_radius(
-    graph: Graph,
-    x: Tensor,
-    labels: Tensor,
-    box: Box,
-    known: Tensor,
-    *,
-    budget: float = POINT_BUDGET,
-    enough: Tensor | None = None,
-    light_tuning: bool = False,
-    stray: float = 0,
-) -> Tensor:
-    """Prove an l2 radius for each row of x, from at most about `budget` work on each.
-
-    The graph is `lowered`, and `known` holds positive radii, which only steer the search. Given
-    `enough`, only those radii are tried. `light_tuning` leaves out what larger networks would get
-    besides. Every gap first gives up `stray`.
-    """
-    one = Points.of(graph, x[:1], labels[:1])
-    first = first_generators(one)
-    generators = sum(block.shape[1] for block in max(first.values(), key=len))
-    size = generators * max(live_widths(graph, one.shapes)[max(first) :])
-
-    def proven(i: slice) -> Tensor:
-        proof = BallProof.of(Points.of(graph, x[i], labels[i], box, stray), first)
-        with untouched(proof.points, first, known, enough):
-            if enough is None:
-                ball.search(proof, known[i], budget, light_tuning)
-            else:
-                ball.try_radius(proof, known[i], budget, light_tuning, enough[i])
-        return proof.radius
-
-    return in_parts("certifying", batches(x, _BATCH_VALUES, size), proven, x)
+def in_balls(proof: BallProof, tune: Callable[[BallProof], None], *given: Tensor) -> None:
+    """Let tuning make its trials. `given` holds whatever else it is handed."""
+    with untouched(proof.points, proof.first, given):
+        tune(proof)
 
 
 def cube_radius(points: Points, known: Tensor) -> Tensor:
@@ -77,3 +43,14 @@ def proven_by_cases(bounds: Crown, leads: Tensor, most_cases: int) -> Tensor:
         with untouched(bounds):
             branching.branch(proof, most_cases)
     return proof.proven
+
+
+def proven_by_relaxing(bounds: Crown, leads: Tensor, effort: Round) -> Tensor:
+    """Say the same from the semidefinite bound."""
+    rises = bounds.rises()
+    relaxation = semidefinite.Relaxation(bounds.points, bounds.regions, (bounds.low, bounds.high))
+    reached = torch.zeros_like(leads).masked_fill_(rises < leads, math.inf)
+    with untouched(bounds, leads):
+        tuner = Tuner(torch.zeros_like(leads[:, 0]), rises / leads, effort)
+        *_, reached = reached, *semidefinite.tightened(relaxation, leads, reached, tuner)
+    return reached.isinf().all(1)

@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 from stablib.certificates.core.backward import Points
+from stablib.certificates.core.generators import Generators, first_generators, live_widths
 from stablib.certificates.lipschitz import pair_constants
 from stablib.network.classifier import Classifier
 from stablib.network.graph import Graph, lowered
-from stablib.network.inputs import Box, batches, flat_box
+from stablib.network.inputs import Box, batch_size, batches, flat_box
+from stablib.network.layers import Scale, Units
+
+# In a batch. Small networks gain from batches, and large ones do not.
+_BACKWARD_VALUES, _BALL_VALUES = 2**16, 2**20
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,16 @@ class Proof:
     box: Box
     gaps: Tensor  # the label's score less each score; infinite for the label itself
     stray: float  # how far a half-precision model's gaps were seen to stray from these
+    units: Tensor | None = None  # of the features, in which every move is then measured
 
     @staticmethod
-    def of(classifier: Classifier, x: Tensor, box: Box, labels: Tensor | None = None) -> "Proof":
+    def of(
+        classifier: Classifier,
+        x: Tensor,
+        box: Box,
+        labels: Tensor | None = None,
+        units: Tensor | None = None,
+    ) -> "Proof":
         """Set it up for these labels, or else the predicted ones."""
         graph, box = classifier.sided(classifier.graph(x)), flat_box(box, x)
         rounded, predicted = classifier.scores_and_labels(x)
@@ -36,24 +48,46 @@ class Proof:
         stray = 0.0
         if precision.bits <= 16:  # twice, since a gap is a difference of two scores
             stray = 2 * float((rounded - scores).abs().max() + precision.eps * scores.abs().max())
-        return Proof(graph, x.double(), labels, box, gaps, stray)
+        return Proof(graph, x.double(), labels, box, gaps, stray, units)
 
     @functools.cached_property
     def lowered(self) -> Graph:
-        return lowered(self.graph)
+        return self._in_units(lowered(self.graph), Units)
+
+    @functools.cached_property
+    def first(self) -> Generators:
+        return first_generators(self.points(slice(1)))
+
+    def _in_units(self, graph: Graph, kind: type[Scale]) -> Graph:
+        if self.units is None:
+            return graph
+        return graph.starting_with(kind(self.units, 0 * self.units, tuple(self.units.shape)))
 
     def points(self, rows: Tensor | slice) -> Points:
         return Points.of(self.lowered, self.x[rows], self.labels[rows], self.box, self.stray)
 
     def parts(self, rows: Tensor) -> list[Tensor]:
         """Cut the rows into batches for the backward bounds."""
-        size = sum(shape.numel() for shape in self.points(slice(1)).shapes)
-        return [rows[part] for part in batches(self.x[rows], 2**16, size)] if len(rows) else []
+        return list(rows.split(self.backward_size)) if len(rows) else []
+
+    @functools.cached_property
+    def backward_size(self) -> int:
+        values = sum(shape.numel() for shape in self.points(slice(1)).shapes)
+        return batch_size(self.x, _BACKWARD_VALUES, values)
+
+    @functools.cached_property
+    def ball_size(self) -> int:
+        """The most rows in a batch for the ellipsoid."""
+        one = self.points(slice(1))
+        widths = live_widths(one.graph, one.shapes)[next(one.activations())[0] - 1 :]
+        return batch_size(self.x, _BALL_VALUES, min(self.x[0].numel(), widths[0]) * max(widths))
 
     def constants(self, method: str, norm: str) -> Tensor:
         """Return a global Lipschitz constant of each gap, (rows, classes)."""
-        return pair_constants(self.graph, method)[self.labels] * self.ball_around(norm)
+        graph = self._in_units(self.graph, Scale)
+        return pair_constants(graph, method, self.labels) * self.ball_around(norm)
 
     def ball_around(self, norm: str) -> float:
         """Return the l2 radius of the smallest ball that holds the unit ball of the norm."""
-        return math.sqrt(self.x[0].numel()) if norm == "linf" else 1.0
+        features = self.x[0].numel() if self.units is None else int(self.units.count_nonzero())
+        return math.sqrt(features) if norm == "linf" else 1.0

@@ -38,6 +38,7 @@ class Classifier:
     classes: int
     batch_noise: float  # relative change in the scores between one sample alone and in a batch
     cut: float = 0.0  # a single score above this is class 1. It is taken before any sigmoid.
+    free: Tensor | None = None  # the features that may move, flat, if some may not
 
     def scores(self, x: Tensor) -> Tensor:
         """Scores before any final softmax or sigmoid; (0, z - cut) for a single output z."""

@@ -16,9 +16,10 @@ from torch import Tensor
 from stablib.network.classifier import Classifier, Scores, rival_scores
 from stablib.network.fast_layers import product_with
 from stablib.network.graph import Chain, relu_mlp
-from stablib.network.inputs import batches
+from stablib.network.inputs import batches, held
 from stablib.network.layers import RELU, Activation, Dense
 from stablib.network.surrogates import Surrogates, blur
+from stablib.schedule import check_time
 
 SHALLOW = 4  # layers of activations
 # Shares of a gap's change that its gradient does not explain. Ordinary networks leave about 0.02.
@@ -33,6 +34,7 @@ class AutogradGradients:
     shape: torch.Size
     steps: tuple[str, ...] = ()  # the operations that mask the true gradient, and get surrogates
     masked: bool = False  # even so, the gradient does not tell how the scores change
+    free: Tensor | None = None  # the features that may move; the others get no gradient
 
     @property
     def is_deep(self) -> bool:
@@ -84,7 +86,7 @@ class AutogradGradients:
             torch.autograd.grad(gap.sum(), z, retain_graph=True, materialize_grads=True)[0]
             for gap in gaps
         )
-        return gaps[0].detach(), [gradient.nan_to_num(0, 0, 0) for gradient in gradients]
+        return gaps[0].detach(), [held(each.nan_to_num(0, 0, 0), self.free) for each in gradients]
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class MLPGradients:
 
     hidden: list[Dense]
     last: Dense
+    free: Tensor | None = None
 
     @property
     def is_shallow_mlp(self) -> bool:
@@ -115,7 +118,7 @@ class MLPGradients:
         gradient = self.last.weight[labels] - self.last.weight[targets]
         for (_, backward), slope in zip(self._products[::-1], slopes[::-1], strict=True):
             gradient = backward(gradient.mul_(slope))
-        return score_gap(lambda _: scores, labels, targets, x), gradient
+        return score_gap(lambda _: scores, labels, targets, x), held(gradient, self.free)
 
     def linear_distances(
         self, x: Tensor, labels: Tensor, classes: Tensor, softness: Tensor | None = None, q: int = 2
@@ -129,7 +132,7 @@ class MLPGradients:
                 break
             rows = self._products[depth][1](rows)
         else:
-            lengths = rows.norm(q, dim=2)
+            lengths = held(rows, self.free).norm(q, dim=2)
         return _quotient(scores.gather(1, labels[:, None]) - scores.gather(1, classes), lengths)
 
     @functools.cached_property
@@ -137,7 +140,7 @@ class MLPGradients:
         """With it, a gradient's length needs no product with the wide first layer."""
         weight = self.hidden[0].weight
         wide = len(weight) < weight.shape[1]
-        return product_with(self._products[0][0](weight)) if wide else None
+        return product_with(self._products[0][0](held(weight, self.free))) if wide else None
 
     @functools.cached_property
     def _products(self) -> list[tuple[Scores, Scores]]:
@@ -145,6 +148,7 @@ class MLPGradients:
         return [(product_with(a.weight), product_with(a.weight.T)) for a in self.hidden]
 
     def _forward(self, x: Tensor, softness: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        check_time()
         slopes = []
         for layer, (forward, _) in zip(self.hidden, self._products, strict=True):
             x = (z := forward(x).add_(layer.bias)).relu()
@@ -155,11 +159,16 @@ class MLPGradients:
 Gradients = AutogradGradients | MLPGradients
 
 
+def plain_gradients(classifier: Classifier, shape: torch.Size) -> Gradients:
+    """Follow the model as it stands, with no time spent on reading or testing it."""
+    return AutogradGradients(classifier.scores, shape, free=classifier.free)
+
+
 def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
     scores = classifier.fast_scores(x)
-    exact = AutogradGradients(scores, x.shape[1:])
+    exact = AutogradGradients(scores, x.shape[1:], free=classifier.free)
     if isinstance(scores, Chain) and (dense := relu_mlp(scores)):
-        return MLPGradients(dense[:-1], dense[-1])
+        return MLPGradients(dense[:-1], dense[-1], classifier.free)
     if isinstance(scores, Chain) and all(
         layer == RELU for layer in scores.layers if isinstance(layer, Activation)
     ):
@@ -172,7 +181,7 @@ def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
     if stepped.steps and unexplained > _STEPS_MATTER and _unexplained(stepped, rows) < math.inf:
         return stepped
     if unexplained == math.inf:
-        return AutogradGradients(lambda z: scores(z.detach()), exact.shape, masked=True)
+        return replace(exact, function=lambda z: scores(z.detach()), masked=True)
     return replace(exact, masked=unexplained > _MASKED)
 
 
@@ -198,6 +207,7 @@ def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> f
 
     Infinite if the gradient cannot be computed.
     """
+    gradients = replace(gradients, free=None)
     x = x.repeat(4, 1)[: max(4, len(x))]
     scores = gradients.scores(x)
     labels, start = scores.argmax(1), x[:4]

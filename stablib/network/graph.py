@@ -21,7 +21,9 @@ from stablib.network.layers import (
     Scale,
     Sum,
     Take,
+    Units,
 )
+from stablib.schedule import check_time
 
 Node = tuple[Layer, tuple[int, ...]]  # a layer, and the numbers of the values that it takes
 
@@ -65,6 +67,7 @@ class Graph:
     def values(self, x: Tensor) -> list[Tensor]:
         values = [x]
         for layer, sources in self.nodes:
+            check_time()
             values.append(layer(*(values[s] for s in sources)))
         return values
 
@@ -82,6 +85,12 @@ class Graph:
 
     def ending_in(self, last: Dense) -> "Graph":
         return replace(self, layers=(*self.layers[:-1], last))
+
+    def starting_with(self, first: Layer) -> "Graph":
+        nodes = [(first, (0,)), *((a, tuple(s + 1 for s in taken)) for a, taken in self.nodes)]
+        if not isinstance(first, Units):  # which is no part of the function, so must not be folded
+            nodes = simplified(nodes, len(nodes))
+        return replace(Graph.of(nodes, self.head), tuning=self.tuning)
 
     def to(self, dtype: torch.dtype) -> "Graph":
         layers = [

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, SequentialSampler
 
+from stablib.schedule import check_time
+
 Box = tuple[Any, Any] | None  # (low, high): two numbers, or a limit for each feature
 
 BATCH_VALUES = 2**19  # input values per batch on a CPU, where small batches stay in the cache
@@ -32,11 +34,12 @@ def gathered(x: Any, y: Any = None) -> tuple[Any, Any]:
     return rows, labels[0] if labels and y is None else y
 
 
-def as_tensor(values: Any) -> Tensor:
+def as_tensor(values: Any, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach()
+        return values.detach().to(dtype)
     # NumPy's copy straightens negative strides, and reads tables.
-    return torch.tensor(np.array(values) if hasattr(values, "__array__") else values, device="cpu")
+    values = np.array(values) if hasattr(values, "__array__") else values
+    return torch.tensor(values, dtype=dtype, device="cpu")
 
 
 def checked_inputs(x: Any, box: Box) -> Tensor:
@@ -99,6 +102,11 @@ def clipped(points: Tensor, box: Box) -> Tensor:
     return points.clamp(*box) if box else points
 
 
+def held(moves: Tensor, free: Tensor | None) -> Tensor:
+    """Take out of flat moves or gradients the features that must stay where they are."""
+    return moves if free is None else moves * free
+
+
 def checked_labels(y: Any, x: Tensor, classes: int) -> Tensor:
     if y is None:
         raise ValueError("y is missing; pass the labels, or a Dataset or DataLoader that has them")
@@ -121,6 +129,12 @@ def batches(x: Tensor, values: int = BATCH_VALUES, per_row: int = 0) -> Iterator
 
     `per_row` is the number of values that a row takes up, where that is not its own size.
     """
-    most = min(4096, max(1, values * (8 if x.is_cuda else 1) // (per_row or x[0].numel())))
-    size = math.ceil(len(x) / math.ceil(len(x) / most))
-    return (slice(start, start + size) for start in range(0, len(x), size))
+    size = math.ceil(len(x) / math.ceil(len(x) / batch_size(x, values, per_row)))
+    for start in range(0, len(x), size):
+        check_time()
+        yield slice(start, start + size)
+
+
+def batch_size(x: Tensor, values: int = BATCH_VALUES, per_row: int = 0) -> int:
+    """Return the most rows in one of those slices."""
+    return min(4096, max(1, values * (8 if x.is_cuda else 1) // (per_row or x.shape[1:].numel())))

@@ -55,6 +55,17 @@ class Scale:
 
 
 @dataclass(frozen=True, eq=False)
+class Units(Scale):
+    """Leaves a value as it is, and multiplies a change of it by `weight`.
+
+    As a graph's first layer it makes every bound one on moves in those units.
+    """
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
+
+
+@dataclass(frozen=True, eq=False)
 class Take:
     """Values moved about, as in slicing, padding, permuting or joining.
 
@@ -134,6 +145,8 @@ def per_axis(value: Any, axes: int = 2) -> Shape:
 
 def without_bias(layer: Layer) -> Layer:
     """Return what a layer other than an activation or a maximum does to a difference of inputs."""
+    if isinstance(layer, Units):
+        return Scale(layer.weight, layer.bias * 0, layer.shape)
     return replace(layer, bias=layer.bias * 0) if isinstance(layer, Affine | Take) else layer
 
 

@@ -6,8 +6,8 @@ scores must have a rule. Anything else, a branch on the data included, is refuse
 """
 
 import inspect
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from stablib.network.graph import Graph, Node, simplified
 from stablib.network.layers import Activation, Dense, Reshape, per_axis
 from stablib.network.rules import COPIES, PICKS, RESHAPES, Call, layers_for, tensors_in
 from stablib.network.rules import UnsupportedModel as UnsupportedModel
+from stablib.schedule import check_time
 
 pair = per_axis
 HEADS = {"softmax", "log_softmax", "sigmoid"}
@@ -39,6 +40,7 @@ def read_graph(
     Raises:
         UnsupportedModel: naming the first operation that has no rule.
     """
+    check_time()
     with torch.no_grad():
         recorder = _Recorder(probe := probe.clone(), dtype)
         with _Beneath(recorder) if watchful else nullcontext(), recorder:
@@ -99,7 +101,8 @@ class HeadWatcher(TorchFunctionMode):
         name = operation_name(func)
         source: Any = args[0] if args else NotImplemented
         scores = source.clone() if name in HEADS and args else None
-        result = func(*args, **(kwargs or {}))
+        with _counting_changes():
+            result = func(*args, **(kwargs or {}))
         if scores is not None:
             self.scores, self.output, self.version = scores, result, result._version
         elif source is self.output and (name in COPIES or _reshapes(name, source, result)):
@@ -127,7 +130,8 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         outer, self.is_watching = self.is_watching, True
         try:
-            return self._record(func, args, kwargs or {})
+            with _counting_changes():
+                return self._record(func, args, kwargs or {})
         finally:
             self.is_watching = outer
 
@@ -203,6 +207,16 @@ class _Beneath(TorchDispatchMode):
                 "extension, where its effect cannot be seen"
             )
         return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _counting_changes() -> Iterator[None]:
+    """Turn a model's own inference mode into `no_grad`, under which tensors keep their versions."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
 
 
 def _reshapes(name: str, before: Any, after: Any) -> bool:

@@ -17,7 +17,8 @@ of its fields. Nothing here imports `stablib.certificates.tuning`.
     generators  an ellipsoid, taken through linear layers
     ellipsoid   how far each neuron can move, within an l2 ball
     energy      how far each score gap can close, given that
-    ball        those two together: the l2 certificate
+    semidefinite  the same for ReLUs, with all layers weighed at once
+    ball        those together: the l2 certificate
     cube        CROWN: the l-infinity certificate
     cases       the same, with neurons split into cases
     operators   a Lipschitz constant of each layer

@@ -16,7 +16,8 @@ from stablib.certificates.core.sectors import derivative
 from stablib.moved import formerly
 from stablib.network.graph import Graph
 from stablib.network.inputs import Box
-from stablib.network.layers import Activation, transposed
+from stablib.network.layers import Activation, Units, transposed
+from stablib.schedule import check_time
 
 Relax = Callable[[int, Tensor], Tensor]  # from a layer's number and c, to b
 
@@ -39,6 +40,9 @@ class Points:
         flat = [value.reshape(len(x), -1) for value in values]
         flat[-1] = flat[-1] - stray * F.one_hot(labels, flat[-1].shape[1]).to(x)
         room = box and ((box[0] - flat[0]).clamp(max=0), (box[1] - flat[0]).clamp(min=0))
+        if room and isinstance(first := graph.layers[0], Units):
+            units = first.weight.flatten()
+            room = (room[0] / units).where(units > 0, 0), (room[1] / units).where(units > 0, 0)
         return Points(graph, [value.shape[1:] for value in values], flat, labels, room)
 
     @property
@@ -96,6 +100,7 @@ class Points:
         for i in range(value, 0, -1):
             if i not in pending:
                 continue
+            check_time()
             (layer, sources), c = nodes[i - 1], pending.pop(i)
             if isinstance(layer, Activation):
                 parts: Iterable[Tensor] = [relax(i, c)]

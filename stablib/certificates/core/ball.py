@@ -4,13 +4,15 @@ At a trial radius r, the ellipsoid and the backward bound show how far the gaps 
 longer than r. So every trial proves the smaller of the two, and no choice of r can make it unsound.
 """
 
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from stablib.certificates.core import ellipsoid, energy
+from stablib.certificates.core import ellipsoid, energy, semidefinite
 from stablib.certificates.core.backward import Points
 from stablib.certificates.core.generators import Generators
 from stablib.certificates.core.guard import ask
@@ -46,9 +48,16 @@ class BallProof:
     def radius(self) -> Tensor:
         return self._radius.clone()
 
-    def attempt(self, rows: Tensor, radius: Tensor, proposer: Proposer) -> tuple[Tensor, Tensor]:
+    def attempt(
+        self,
+        rows: Tensor,
+        radius: Tensor,
+        proposer: Proposer,
+        relaxer: Callable[[Tensor, Tensor], semidefinite.Proposer] | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """Try a radius on these rows of the batch, and keep what it proves.
 
+        Given `relaxer`, the semidefinite bound follows. It is handed the radius and each rival's.
         Returns the radius that the bounds hold for, and the one at which they reach a gap.
         """
         points = self.points.taken(rows)
@@ -60,6 +69,14 @@ class BallProof:
         rivals, gaps = points.rivals(nearest), points.gaps.gather(1, nearest)
         multipliers = ask(proposer.for_gaps, found.regions, rivals, gaps, plain)
         rise = energy.rise_of(points, found.regions, points.output, rivals, multipliers)
-        reached = reached.scatter(1, nearest, plain.fmax(rise.reaching(gaps))).amin(1)
-        self._radius[rows] = self._radius[rows].fmax(found.radius.minimum(reached))
-        return found.radius, reached
+        bounds: Iterable[Tensor] = [reached.scatter(1, nearest, plain.fmax(rise.reaching(gaps)))]
+        if relaxer:
+            (reached,), edge = bounds, found.radius[:, None]
+            room = points.room and (points.room[0].maximum(-edge), points.room[1].minimum(edge))
+            relaxation = semidefinite.Relaxation(points, found.regions, room)
+            tuner = ask(relaxer, found.radius, reached)
+            later = semidefinite.tightened(relaxation, points.gaps, reached, tuner)
+            bounds = itertools.chain(bounds, later)
+        for reached in bounds:
+            self._radius[rows] = self._radius[rows].fmax(found.radius.minimum(reached.amin(1)))
+        return found.radius, reached.amin(1)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stablib.network.tracing import UnsupportedModel
+from stablib.schedule import check_time
 
 RANGE = 1e200
 # On the logarithms of Λ, and on the logit of its share. They keep each M well away from singular.
@@ -41,6 +42,7 @@ def output_gram(
     """
     gram = first
     for layer, weight in enumerate(later):
+        check_time()
         if not gram.any():
             return later[-1].new_zeros(len(later[-1]), len(later[-1]))
         if gram.dtype == torch.float64:  # in any other type it only serves tuning

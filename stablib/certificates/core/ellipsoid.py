@@ -83,7 +83,7 @@ class Multipliers:
     weights: Tensor  # λ
     columns: Tensor  # V: the undecided neurons' columns, each times √λ
     factor: Tensor | None  # Cholesky's, of I - VᵀV if V is tall, and of I - VVᵀ otherwise
-    top: Tensor  # a proven bound below 1 on the top eigenvalue of VᵀV; NaN if a check failed
+    top: Tensor  # a proven bound of at most 1 on the top eigenvalue of VᵀV, or else NaN
 
 
 @dataclass(frozen=True)
@@ -95,51 +95,81 @@ class Enclosure:
     scores: Tensor  # their generators
 
 
+@dataclass(frozen=True)
+class Passage:
+    """An activation's output changes by `slope` · t, and its neurons at `index` by `own` more."""
+
+    slope: Tensor
+    index: Tensor
+    own: Tensor  # the sizes of their new generators
+    checked: Multipliers  # which widen the old ones
+
+
 def propagate(
     points: Points, first: Generators, radius: Tensor, proposer: Proposer
 ) -> Enclosure | None:
     """Find every layer's sectors and the scores' generators; None if they outgrow the memory."""
-    graph, shapes, trial = points.graph, points.shapes, radius
-    widths, narrowest = live_widths(graph, shapes), narrowest_layers(graph, shapes)
+    trial, regions = radius, dict[int, Region]()
+    widths = live_widths(points.graph, points.shapes)
+
+    def at_activation(i: int, blocks: Blocks) -> Passage | None:
+        nonlocal radius
+        layer, (source,) = points.graph.nodes[i - 1]
+        assert isinstance(layer, Activation)
+
+        # How far each input of the activation can move gives its sector.
+        reach = radius[:, None] * sum(block.square().sum(1) for block in blocks) ** 0.5
+        radius = radius.where(reach.isfinite().all(1), torch.nan)
+        limits = _limits(points, regions, i, reach, trial=trial, proposer=proposer)
+        region = Region.of(layer, points.values[source], *limits)
+        radius = radius.minimum(ask(proposer.radius, i, region, radius))
+        generators = sum(block.shape[1] for block in blocks) + region.index.shape[1]
+        if generators * widths[i] > _TOO_MANY_VALUES:
+            return None
+
+        # The multipliers must leave an ellipsoid, or nothing is proven for that point.
+        columns = columns_of(blocks, region.index)
+        proposal = ask(proposer.multipliers, i, region, blocks, columns)
+        checked = checked_multipliers(columns, proposal, proposer.top_eigenvalue)
+        radius = radius.where(checked.top[:, 0] < 1, torch.nan)
+        # Σ λ t² ≤ top · r², so the region gets λ / top.
+        regions[i] = replace(region, weights=checked.weights / checked.top)
+        if proposal.keep_overlap:
+            overlap = gram_of(checked.columns) / checked.top[:, None]
+            regions[i] = replace(regions[i], overlap=overlap)
+
+        # The output follows the sector's middle, and each undecided neuron adds a generator.
+        own = torch.where(region.spread > 0, region.spread / checked.weights.sqrt(), 0)
+        return Passage(region.slope, region.index, own, checked)
+
+    scores = pushed(points, first, at_activation)
+    return None if scores is None else Enclosure(radius, regions, scores)
+
+
+def pushed(
+    points: Points, first: Generators, at_activation: Callable[[int, Blocks], Passage | None]
+) -> Tensor | None:
+    """Take the generators through the network to the scores, unless an activation gives up."""
+    graph, shapes = points.graph, points.shapes
+    narrowest = narrowest_layers(graph, shapes)
     live = {s: list(blocks) for s, blocks in first.items()}
-    regions: dict[int, Region] = {}
     for i, layer, sources, spent in list(graph.walk())[max(first) :]:
         if isinstance(layer, Activation):
             live, (s,) = merged(live), sources
             sizes = [block.shape[1] for block in max(live.values(), key=len)]
             blocks = padded(live.pop(s) if s in spent else live[s], sizes)
-
-            # How far each input of the activation can move gives its sector.
-            reach = radius[:, None] * sum(block.square().sum(1) for block in blocks) ** 0.5
-            radius = radius.where(reach.isfinite().all(1), torch.nan)
-            limits = _limits(points, regions, i, reach, trial=trial, proposer=proposer)
-            region = Region.of(layer, points.values[s], *limits)
-            radius = radius.minimum(ask(proposer.radius, i, region, radius))
-            if (sum(sizes) + region.index.shape[1]) * widths[i] > _TOO_MANY_VALUES:
+            if (passage := at_activation(i, blocks)) is None:
                 return None
-
-            # The multipliers must leave an ellipsoid, or nothing is proven for that point.
-            columns = _undecided_columns(blocks, region.index)
-            proposal = ask(proposer.multipliers, i, region, blocks, columns)
-            checked = checked_multipliers(columns, proposal, proposer.top_eigenvalue)
-            radius = radius.where(checked.top[:, 0] < 1, torch.nan)
-            # Σ λ t² ≤ top · r², so the region gets λ / top.
-            regions[i] = replace(region, weights=checked.weights / checked.top)
-            if proposal.keep_overlap:
-                overlap = gram_of(checked.columns) / checked.top[:, None]
-                regions[i] = replace(regions[i], overlap=overlap)
-
-            # The output follows the sector's middle, and each undecided neuron adds a generator.
-            own = torch.where(region.spread > 0, region.spread / checked.weights.sqrt(), 0)
-            live[i] = [blocks.pop(0) * region.slope[:, None] for _ in sizes]
-            live[i] += lone(own, region.index, shapes[i].numel(), shapes)
+            live[i] = [blocks.pop(0) * passage.slope[:, None] for _ in sizes]
+            live[i] += lone(passage.own, passage.index, shapes[i].numel(), shapes)
+            checked = passage.checked
         else:
             live[i] = through(layer, live, sources, spent, shapes)
         if i in narrowest:  # widening acts on the other axis, so it can wait for this layer
             for s in live:
                 live[s] = padded(live[s], sizes)
                 _widen(live[s], checked, sizes)
-    return Enclosure(radius, regions, joined(live[points.output], len(radius)))
+    return joined(live[points.output], len(points.labels))
 
 
 def checked_multipliers(
@@ -158,6 +188,13 @@ def checked_multipliers(
         holds &= exists
     v.mul_((share / largest).sqrt()[:, None])
     return Multipliers(relative * share / largest, v, factor, top=share.where(holds, torch.nan))
+
+
+def checked_as_given(columns: Tensor, weights: Tensor) -> Multipliers:
+    """Do the same for a λ that must not be scaled. The bound on the eigenvalue is then 1."""
+    v, one = columns.mul_(weights.sqrt()[:, None]), torch.ones_like(weights[:, :1])
+    factor, exists = checked_factor(gram_of(v if is_tall(*v.shape[1:]) else v.mT), one)
+    return Multipliers(weights, v, factor, top=one.where(exists, torch.nan))
 
 
 def is_tall(generators: int, undecided: int) -> bool:
@@ -193,7 +230,7 @@ def _limits(
     return -limits[:, width:], limits[:, :width]
 
 
-def _undecided_columns(blocks: Blocks, index: Tensor) -> Tensor:
+def columns_of(blocks: Blocks, index: Tensor) -> Tensor:
     every = (block.expand(len(index), -1, -1) for block in blocks)
     return torch.cat([b.gather(2, index[:, None].expand(-1, b.shape[1], -1)) for b in every], 1)
 

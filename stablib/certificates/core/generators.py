@@ -9,6 +9,7 @@ from stablib.certificates.core.matrices import gram_of
 from stablib.network.graph import Graph
 from stablib.network.inputs import batches
 from stablib.network.layers import Activation, Conv, Layer, without_bias
+from stablib.schedule import check_time
 
 # A value's G, cut into blocks of rows that are small enough for the allocator to reuse. Their axes
 # are point, generator and neuron. It has none for the generators that came after it.
@@ -23,17 +24,23 @@ _CONV_VALUES = 2**14  # given to a float64 convolution at once
 
 def first_generators(point: Points) -> Generators:
     """Return those of the values ahead of the first activation, which all points share."""
-    graph, shapes, like = point.graph, point.shapes, point.values[0]
-    ones, before = like.new_ones(1, size := shapes[0].numel()), next(point.activations())[0] - 1
+    return merged(feature_generators(point, torch.ones_like(point.values[0][:1])))
+
+
+def feature_generators(points: Points, sizes: Tensor) -> Generators:
+    """Do the same with one generator for each feature, of these sizes (points, features)."""
+    graph, shapes, size = points.graph, points.shapes, sizes.shape[1]
+    before = next(points.activations())[0] - 1
     if (width := live_widths(graph, shapes)[before]) == shapes[before].numel() < size:
-        rows = point.carried_back(before, like.new_ones(1, width).diag_embed(), lambda _, c: c)
-        return merged({before: [rows.mT]})
-    live = {0: lone(ones, torch.arange(size, device=like.device)[None], size, shapes)}
+        rows = points.carried_back(before, sizes.new_ones(1, width).diag_embed(), lambda _, c: c)
+        return {before: [rows.mT * sizes[:, :, None]]}
+    every = torch.arange(size, device=sizes.device).expand_as(sizes)
+    live = {0: lone(sizes, every, size, shapes)}
     for i, layer, sources, spent in graph.walk():
         if isinstance(layer, Activation):
             break
         live[i] = through(layer, live, sources, spent, shapes)
-    return merged(live)
+    return live
 
 
 def through(
@@ -46,6 +53,7 @@ def through(
     """Return the blocks after a linear layer. Spent values leave `live`, block by block."""
     layer, result = without_bias(layer), []
     for k in range(max(len(live[s]) for s in sources)):
+        check_time()
         given = {s: live[s][k] for s in sources if k < len(live[s])}
         batch = max(block.shape[:2] for block in given.values())
         zero = next(iter(given.values())).new_zeros(())

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from stablib.schedule import check_time
+
 _SLACKS = (1.02, 1.15, 2)  # tried in turn, since a guess by iteration lies a little too low
 _LEAST_PIVOT = 1e-3  # a precaution: near a singular matrix, rounding decides if a factor exists
 _HALVED_FROM = 200  # columns; with fewer, one product is faster than three
@@ -12,6 +14,7 @@ def gram_of(columns: Tensor) -> Tensor:
     """Return VᵀV for a batch of matrices V. By halves, its symmetry saves nearly half the work."""
     if columns.shape[2] < _HALVED_FROM:
         return columns.mT @ columns
+    check_time()
     a, b = columns.chunk(2, 2)
     across = b.mT @ a
     return torch.cat([torch.cat([gram_of(a), across.mT], 2), torch.cat([across, gram_of(b)], 2)], 1)

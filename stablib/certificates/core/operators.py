@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stablib.network.gradients import input_gradient
 from stablib.network.layers import Activation, Conv, Dense, Layer, Pool, Scale, Sum, Take, per_axis
+from stablib.schedule import check_time
 
 FFT_BUDGET = 2e10  # operations for one layer; beyond it only the cheaper bound is used
 # A wide layer takes seconds, and several bounds on one chain ask for it.
@@ -42,9 +43,11 @@ def operator_norm(layer: Layer, p: float = 2) -> float:
     return 1.0  # a reshape
 
 
-def stretched(layer: Layer, bounds: Sequence[float]) -> float:
+def stretched(layer: Layer, bounds: Sequence[float], is_rough: bool = False) -> float:
     """Return an l2 Lipschitz constant of the layer's output, from those of its inputs."""
     match layer:
+        case Conv() if is_rough:
+            return _by_patches(_unit_stride_kernel(layer)) * bounds[0]
         case Sum():
             return bounds[0] + abs(layer.weight) * bounds[1]
         case Take():
@@ -65,6 +68,7 @@ def spectral_norm(matrices: Tensor) -> float:
 
     Power iteration would approach it from below, which a certificate cannot use.
     """
+    check_time()
     if matrices.shape[-2] > matrices.shape[-1]:
         matrices = matrices.mH
     return math.sqrt(max(0.0, float(torch.linalg.eigvalsh(matrices @ matrices.mH).max())))
@@ -74,8 +78,7 @@ def _convolution_norm(layer: Conv) -> float:
     """Zero padding makes the layer part of a circular convolution, which the FFT diagonalises."""
     kernel = _unit_stride_kernel(layer)
     _, outputs, inputs, *window = kernel.shape
-    # Each input value is seen by at most as many patches as a window has places.
-    by_patches = math.sqrt(math.prod(window)) * spectral_norm(kernel.flatten(2))
+    by_patches = _by_patches(kernel)
     grid = [side + size - 1 for side, size in zip(layer.out_shape[1:], window, strict=True)]
     work = math.prod(grid) * layer.groups * outputs * inputs * max(min(outputs, inputs), 8)
     if work > FFT_BUDGET:
@@ -86,6 +89,11 @@ def _convolution_norm(layer: Conv) -> float:
         spectrum = torch.fft.fftn(spectrum, grid[:-1]) if grid[:-1] else spectrum
         largest = max(largest, spectral_norm(spectrum.movedim((1, 2), (-2, -1))))
     return min(by_patches, largest)
+
+
+def _by_patches(kernel: Tensor) -> float:
+    """Each input value is seen by at most as many patches as a window has places."""
+    return math.sqrt(math.prod(kernel.shape[3:])) * spectral_norm(kernel.flatten(2))
 
 
 def _unit_stride_kernel(layer: Conv) -> Tensor:

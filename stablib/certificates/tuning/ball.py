@@ -9,9 +9,9 @@ from torch import Tensor
 from stablib.certificates.core.backward import Points
 from stablib.certificates.core.ball import BallProof
 from stablib.certificates.tuning.forecast import Forecast
+from stablib.certificates.tuning.semidefinite import Round, Tuner
 from stablib.certificates.tuning.trial import Trial
 from stablib.certificates.tuning.work import PER_SECOND, work
-from stablib.moved import formerly
 
 SEARCH_STEPS = 4  # trials at most; most points take two
 SEARCH_BUDGET = 6 * PER_SECOND  # after which only a trial that missed by half is repeated
@@ -29,6 +29,11 @@ _SHALLOW, _HALVING_DEPTH = 6, 30
 _POWER, _POWER_PER_LAYER = 1.3, 0.1
 _MOST_CHANGE = 100  # in that ratio, since a failed trial proves 0
 _BLIND_START = 3  # times the global radius, where the forecast fails
+_CHANCE = 2  # times the first trial's radius, beyond which a given one is not tried
+# The semidefinite bound proves about this many times as much, for the work of so many trials.
+_RELAXED_START, RELAXED_PASSES = 1.75, 3
+_BEYOND_LINEAR = 2  # times the linear model's distance, which no trial passes
+_RELAXED_POWER, _RELAXED_MARGIN = 0.8, 1.04  # lead from what one trial proved to the next
 _TINY_TRIAL, _FULL_TRIAL = 1e-3, 1.1  # times the forecast's radius, to estimate the work
 _SPARE_SHARE, _SPARE_NEURONS = 1.2, 50  # undecided neurons allowed beyond the forecast's
 
@@ -41,11 +46,19 @@ class _Plan:
     allowed: dict[int, Tensor] | None  # undecided neurons, where the budget sets a limit
     is_thorough: bool
 
-    def attempt(self, proof: BallProof, rows: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+    def attempt(
+        self, proof: BallProof, rows: Tensor, radius: Tensor, effort: Round | None = None
+    ) -> tuple[Tensor, Tensor]:
         gradients = {i: each[rows].to(radius) for i, each in self.forecast.gradients.items()}
         allowed = self.allowed and {i: count[rows] for i, count in self.allowed.items()}
         trial = Trial(proof.points.taken(rows), radius, gradients, allowed, self.is_thorough)
-        return proof.attempt(rows, radius, trial)
+        if effort is None:
+            return proof.attempt(rows, radius, trial)
+
+        def relaxer(held: Tensor, reached: Tensor) -> Tuner:
+            return Tuner(held, held[:, None] / reached, effort)
+
+        return proof.attempt(rows, radius, trial, relaxer)
 
 
 def search(proof: BallProof, known: Tensor, budget: float, light_tuning: bool) -> None:
@@ -69,13 +82,39 @@ def search(proof: BallProof, known: Tensor, budget: float, light_tuning: bool) -
 
 
 def try_radius(
-    proof: BallProof, known: Tensor, budget: float, light_tuning: bool, radius: Tensor
+    proof: BallProof,
+    known: Tensor,
+    budget: float,
+    light_tuning: bool,
+    radius: Tensor,
+    *,
+    effort: Round | None = None,
 ) -> None:
     """Make one trial at this radius, on the points where the forecast gives it a chance."""
-    plan = _plan(proof.points, known, budget, light_tuning)
-    rows = ((2 * plan.start).minimum(plan.ceiling) >= radius).nonzero()[:, 0]
+    plan = _plan(proof.points, known, budget, light_tuning or effort is not None)
+    chance = _CHANCE * (_RELAXED_START if effort else 1) * plan.start
+    rows = (chance.minimum(plan.ceiling) >= radius).nonzero()[:, 0]
     if len(rows):
-        plan.attempt(proof, rows, radius[rows])
+        plan.attempt(proof, rows, radius[rows], effort)
+
+
+def relax(proof: BallProof, known: Tensor, aims: Tensor, budget: float, effort: Round) -> Tensor:
+    """Make one trial with the semidefinite bound. Returns the radii to aim at in the next.
+
+    Where an aim is NaN, it is made up from the radius that is known.
+    """
+    plan = _plan(proof.points, known, budget / RELAXED_PASSES, light_tuning=True)
+    aims = aims.where(~aims.isnan(), _RELAXED_START * known.fmax(plan.start))
+    aims = aims.minimum(plan.ceiling).minimum(
+        _BEYOND_LINEAR * plan.forecast.linear.to(aims).fmax(known)
+    )
+    rows = (aims > known).nonzero()[:, 0]
+    if len(rows):
+        held, reached = plan.attempt(proof, rows, aims[rows], effort)
+        # A trial that is a little too large costs far less than one that is too small.
+        following = held * (reached / held).clamp(1 / _MOST_CHANGE, 2) ** _RELAXED_POWER
+        aims[rows] = _RELAXED_MARGIN * following.fmin(aims[rows] * 2).fmax(known[rows])
+    return aims
 
 
 def _plan(points: Points, known: Tensor, budget: float, light_tuning: bool) -> _Plan:
@@ -111,11 +150,3 @@ def ball_work(points: Points) -> tuple[float, float]:
     provable = forecast.provable()
     tiny, full = provable * _TINY_TRIAL, provable * _FULL_TRIAL
     return float(forecast.cost(tiny).mean()), float(forecast.cost(full).mean())
-
-
-@formerly(brisk="light_tuning")
-def search_work(usual: float, light_tuning: bool) -> float:
-    """Estimate a whole search, which mostly takes two trials, from the work of one."""
-    if usual > QUICK and not light_tuning:
-        return 2 * (usual + THOROUGH)
-    return 2 * usual

@@ -1,5 +1,7 @@
 """Proposals for the multipliers λ of the ellipsoid, and guesses of eigenvalues."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -69,14 +71,21 @@ def lanczos(matrices: Tensor) -> Tensor:
     scale = matrices.diagonal(dim1=1, dim2=2).amax(1)[:, None, None]
     scale = scale.clamp(min=torch.finfo(scale.dtype).tiny ** 0.5)
     if matrices.shape[1] > 2 * _LANCZOS_STEPS:
-        basis, images = matrices[:, :0], [signs(matrices, 1, matrices.shape[1]) @ matrices / scale]
-        for _ in range(_LANCZOS_STEPS):
-            new = images[-1]
-            for _ in range(2):  # once leaves too much rounding
-                new = F.normalize(new - new @ basis.mT @ basis, dim=2)
-            basis = torch.cat([basis, new], 1)
-            images.append(new @ matrices / scale)
-        small = torch.cat(images[1:], 1) @ basis.mT
+        start = signs(matrices, 1, matrices.shape[1]) @ matrices / scale
+        top = ritz_value(lambda vector: vector @ matrices / scale, start, _LANCZOS_STEPS)
     else:
-        small = matrices / scale
-    return scale[:, 0] * torch.linalg.eigvalsh(small.nan_to_num_(0, 0, 0))[:, -1:].clamp(min=1)
+        top = torch.linalg.eigvalsh((matrices / scale).nan_to_num_(0, 0, 0))[:, -1:]
+    return scale[:, 0] * top.clamp(min=1)
+
+
+def ritz_value(times: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> Tensor:
+    """Run Lanczos's method on symmetric maps, from `start` (points, 1, k), to (points, 1)."""
+    basis, images = start[:, :0], [start]
+    for _ in range(steps):
+        new = images[-1]
+        for _ in range(2):  # once leaves too much rounding
+            new = F.normalize(new - new @ basis.mT @ basis, dim=2)
+        basis = torch.cat([basis, new], 1)
+        images.append(times(new))
+    small = torch.cat(images[1:], 1) @ basis.mT
+    return torch.linalg.eigvalsh(small.nan_to_num_(0, 0, 0))[:, -1:]

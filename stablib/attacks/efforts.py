@@ -32,9 +32,9 @@ ROUGH = Effort(((1, 0, 3),), shortlist=1, retries=(), softness=0, nudges=0)
 EFFORTS = {
     "low": Effort(((1, 0, 6),), shortlist=12, retries=(), walk=20),
     "default": Effort(
-        ((4, 0.3, 3), (2, 0.05, 3), (1, 0, 7)),
+        ((4, 0.22, 3), (2, 0.04, 2), (1, 0, 7)),
         shortlist=16,
-        softness=0.15,
+        softness=0.2,
         optional=STARTS[:3],
         walk=120,
         scatter=256,

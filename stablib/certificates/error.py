@@ -103,8 +103,8 @@ class _Safety:
             return
 
         sample = proof.points(self.is_open.nonzero()[:1, 0])
-        costs = Costs.of(sample)
-        most = costs.to_relax(schedule.left()) if is_timed else POINT_BUDGET
+        costs = Costs.of(sample, is_timed)
+        most = costs.speed * schedule.left() if is_timed else POINT_BUDGET
         by_crown = threat.norm == "linf" and costs.crown <= most
         for each in ("low", "default") if is_timed and by_crown else (effort,) * by_crown:
             yield self._cube_step(

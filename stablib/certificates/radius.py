@@ -29,6 +29,7 @@ METHODS = (*GLOBAL_METHODS, "local", "semidefinite")
 ROUNDING = 1e-9  # given up from every radius, to cover float64 rounding
 _SAMPLE = 4  # rows from which the cost of all is estimated
 _NEGLIGIBLE = 1e-15  # of a row's length. No finer global bound would lift such a radius into view.
+_AMPLE = 2.5  # times the time that the semidefinite bound needs
 _FIRST_SHARE = 0.2  # of a limited time, for the first local bound
 
 
@@ -227,7 +228,7 @@ class Radii:
         can_relax, keep = is_relaxable(sample), self._keeper(name, known)
         if is_semidefinite and not can_relax:
             raise UnsupportedModel("the semidefinite bound is for ReLUs alone; use method='local'")
-        costs = budget.Costs.of(sample)
+        costs = budget.Costs.of(sample, schedule.is_timed)
 
         def plan(share: float, light_tuning: bool) -> budget.LocalPlan:
             seconds = share * schedule.left() if schedule.is_timed or not self.methods else None
@@ -238,15 +239,21 @@ class Radii:
             first = plan(1, self.light_tuning or is_semidefinite)
             self.note = first.note
             yield from self._planned(first, rows, keep)
-            for effort in ROUNDS[:2] if is_semidefinite else ():
-                yield self._relaxed(rows, keep, lambda: math.inf, effort)
+            if is_semidefinite:
+                yield self._relaxed(rows, keep, lambda: math.inf, ROUNDS[0])
             return
-        first = plan(_FIRST_SHARE, light_tuning=True)
-        self.note = first.note
-        yield from self._planned(first, rows, keep)
+        first, each = plan(_FIRST_SHARE, light_tuning=True), schedule.left() / len(rows)
+        # Where there is just time for the semidefinite bound, a first one would take that away.
+        if (
+            not (can_relax and costs.can_relax(each))
+            or costs.can_relax(each / _AMPLE)
+            or first.crown
+        ):
+            self.note = first.note
+            yield from self._planned(first, rows, keep)
         if can_relax and costs.can_relax(schedule.left()):
             for effort in ROUNDS:
-                yield self._relaxed(rows, keep, lambda: costs.to_relax(schedule.left()), effort)
+                yield self._relaxed(rows, keep, lambda: costs.speed * schedule.left(), effort)
         else:
             later = replace(plan(1, light_tuning=False), crown=False)
             yield from (replace(step, is_extra=True) for step in self._planned(later, rows, keep))

@@ -4,7 +4,6 @@ import functools
 import inspect
 import json
 import os
-import platform
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,7 +17,7 @@ from filelock import Timeout
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
 from stablib.experiments.store import Entry, Store
 from stablib.files import digest, read_json, read_tensors, write_json, write_tensors
-from stablib.network.isolation import without_tf32
+from stablib.network.isolation import processor, without_tf32
 from stablib.progress import say, throttled, working
 from stablib.resuming import checkpointed
 from stablib.training.data import Data, load_data
@@ -144,10 +143,7 @@ def perform(job: Job, device: torch.device, wait: bool = True) -> bool:
 def machine(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        name = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
-    return f"{name}, {os.cpu_count()} cores"
+    return f"{processor()}, {os.cpu_count()} cores"
 
 
 def _train(job: Job, device: torch.device) -> None:

@@ -1,15 +1,20 @@
 """A chain rearranged so that its input gradients cost less. The function stays the same."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from stablib.network.graph import Chain
+from stablib.network.isolation import processor
 from stablib.network.layers import RELU, Conv, Layer, Pool
 
+_FEW_CHANNELS = 16
 # Winograd's F(4, 3) (Lavin and Gray): four outputs of a 3-tap filter from six products. The data
 # transform has lost its first and last columns, which would only meet the zero padding.
 DATA_TRANSFORM = [
@@ -36,10 +41,9 @@ def tuned_for_gradients(chain: Chain) -> Chain:
 
 
 def product_with(weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """Make x ↦ x Wᵀ, without gradients. On AMD's CPUs oneDNN takes half the time of MKL."""
-    if not (
-        weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    ):
+    """Make x ↦ x Wᵀ, without gradients. oneDNN takes half MKL's time, except on Intel's CPUs."""
+    is_usual = weight.is_cpu and weight.dtype == torch.float32
+    if not (is_usual and torch.backends.mkldnn.is_available()) or "Intel" in processor():
         return lambda x: F.linear(x, weight)
     packed = weight.contiguous().to_mkldnn()
 
@@ -59,7 +63,54 @@ def _fastest_form(conv: Conv) -> Conv:
             return _TwoByTwo.of(conv)
         if conv.out_shape[1:] == (4, 4) and not torch.is_autocast_enabled("cpu"):
             return _FourByFour.of(conv)  # too sensitive to rounding for bfloat16
-    return replace(conv, weight=conv.weight.contiguous(memory_format=torch.channels_last))
+    conv = replace(conv, weight=conv.weight.contiguous(memory_format=torch.channels_last))
+    is_plain = geometry[3:] == ((1, 1), 1) and not isinstance(conv.padding, str)
+    is_small = conv.weight.shape[1] <= _FEW_CHANNELS and not torch.is_autocast_enabled("cpu")
+    if conv.weight.is_cpu and is_plain and is_small and conv.stride == (2, 2):
+        return _Strided(**vars(conv))
+    return conv
+
+
+@dataclass(frozen=True)
+class _Strided(Conv):
+    """With few channels, a CPU's routine for its gradient takes up to 15 times the forward pass."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _StridedGradient.apply(x, self) if x.requires_grad else super().__call__(x)
+
+    @functools.cached_property
+    def blocks(self) -> Tensor:
+        """The kernel in blocks of 2×2 pixels: (rows, columns, outputs, 2 × 2 × inputs)."""
+        outputs, inputs, height, width = self.weight.shape
+        kernel = F.pad(self.weight, (0, width % 2, 0, height % 2))
+        kernel = kernel.reshape(outputs, inputs, -1, 2, (width + 1) // 2, 2)
+        return kernel.permute(2, 4, 0, 3, 5, 1).flatten(3).contiguous()
+
+    def backward(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        """Each output sends its gradient to the blocks of the padded image that it saw."""
+        (count, _, height, width), (rows, columns) = gradient.shape, self.blocks.shape[:2]
+        outputs = gradient.permute(0, 2, 3, 1)
+        # With a margin around the outputs, a shift by a block is one along the flat rows.
+        outputs = F.pad(outputs, (0, 0, 0, columns, 0, rows)).flatten(0, 2)
+        image = outputs @ self.blocks[0, 0]
+        for i, j in list(itertools.product(range(rows), range(columns)))[1:]:
+            shift = i * (width + columns) + j
+            image[shift:].addmm_(outputs[:-shift], self.blocks[i, j])
+        image = image.view(count, height + rows, width + columns, 2, -1).transpose(2, 3)
+        image = image.reshape(count, 2 * (height + rows), -1, shape[1]).permute(0, 3, 1, 2)
+        top, left = map(int, self.padding)
+        return image[:, :, top : top + shape[2], left : left + shape[3]]
+
+
+class _StridedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: _Strided) -> Tensor:
+        context.layer, context.shape = layer, x.shape
+        return layer(x.detach())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.layer.backward(gradient, context.shape), None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from stablib.network.fast_layers import product_with
 from stablib.network.graph import Chain, relu_mlp
 from stablib.network.inputs import batches, held
 from stablib.network.layers import RELU, Activation, Dense
-from stablib.network.surrogates import Surrogates, blur
+from stablib.network.surrogates import FAINTEST, Surrogates, blur
 from stablib.schedule import check_time
 
 SHALLOW = 4  # layers of activations
@@ -232,7 +232,7 @@ def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> f
 
 
 def _blurred_slope(z: Tensor, softness: Tensor) -> Tensor:
-    slope = z.div_(blur(z, softness)).sigmoid_()
+    slope = z.div_(blur(z, softness)).clamp_(min=FAINTEST).sigmoid_()
     # A descent on smooth slopes amplifies rounding. On stairs, float64 repeats on every CPU.
     return slope.mul_(32).round_().div_(32) if z.dtype == torch.float64 else slope
 

@@ -31,6 +31,7 @@ LOGIC: dict[str, Any] = {
     "where": lambda condition, a, b: condition * a + (1 - condition) * b,
     "masked_fill": lambda a, condition, b: condition * b + (1 - condition) * a,
 }
+FAINTEST = -15  # logit of a blurred slope. Smaller ones multiply to denormals, which are slow.
 LEAST_SOFTNESS = 0.02  # of a step, which has no exact slope to return to
 
 
@@ -104,7 +105,7 @@ class Surrogates(TorchFunctionMode):
                 return None
             width = blur(z, self.softness)
             if name == "relu":
-                return (z / width).sigmoid_()
+                return (z / width).clamp_(min=FAINTEST).sigmoid_()
             width = 2 * width + 1e-3 * z.abs()
             return (plain(z + width) - plain(z - width)) / (2 * width)
         if not self.steps:

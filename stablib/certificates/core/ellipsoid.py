@@ -32,6 +32,7 @@ from stablib.certificates.core.generators import (
     live_widths,
     lone,
     merged,
+    merged_width,
     narrowest_layers,
     padded,
     through,
@@ -155,7 +156,7 @@ def pushed(
     live = {s: list(blocks) for s, blocks in first.items()}
     for i, layer, sources, spent in list(graph.walk())[max(first) :]:
         if isinstance(layer, Activation):
-            live, (s,) = merged(live), sources
+            live, (s,) = merged(live, merged_width(graph)), sources
             sizes = [block.shape[1] for block in max(live.values(), key=len)]
             blocks = padded(live.pop(s) if s in spent else live[s], sizes)
             if (passage := at_activation(i, blocks)) is None:

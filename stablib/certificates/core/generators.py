@@ -83,11 +83,16 @@ def lone(sizes: Tensor, index: Tensor, width: int, shapes: list[torch.Size]) -> 
     ]
 
 
-def merged(live: Generators) -> Generators:
+def merged_width(graph: Graph) -> int:
+    """Return the widest layer at which merging pays. A CNN's next layer is seldom as costly."""
+    return MERGED_WIDTH * (1 if any(isinstance(layer, Conv) for layer in graph.layers) else 2)
+
+
+def merged(live: Generators, widest: int = MERGED_WIDTH) -> Generators:
     """Return an ellipsoid just around this one, with no more generators than dimensions."""
     (value, blocks), *others = live.items()
     count, width = sum(block.shape[1] for block in blocks), blocks[0].shape[2]
-    if others or count <= _MERGED_FROM * width or width > MERGED_WIDTH:
+    if others or count <= _MERGED_FROM * width or width > widest:
         return live
     gram = gram_of(joined(blocks, max(map(len, blocks))))
     diagonal = gram.diagonal(dim1=1, dim2=2)

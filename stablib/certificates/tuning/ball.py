@@ -31,7 +31,7 @@ _MOST_CHANGE = 100  # in that ratio, since a failed trial proves 0
 _BLIND_START = 3  # times the global radius, where the forecast fails
 _CHANCE = 2  # times the first trial's radius, beyond which a given one is not tried
 # The semidefinite bound proves about this many times as much, for the work of so many trials.
-_RELAXED_START, RELAXED_PASSES = 1.75, 3
+_RELAXED_START, RELAXED_PASSES = 1.75, 2.5
 _BEYOND_LINEAR = 2  # times the linear model's distance, which no trial passes
 _RELAXED_POWER, _RELAXED_MARGIN = 0.8, 1.04  # lead from what one trial proved to the next
 _TINY_TRIAL, _FULL_TRIAL = 1e-3, 1.1  # times the forecast's radius, to estimate the work

@@ -1,8 +1,11 @@
 """Which local certificates a call can afford, and what to tell its caller."""
 
 import math
+import time
 from dataclasses import dataclass
 from datetime import timedelta
+
+from torch import Tensor
 
 from stablib.certificates.core.backward import Points
 from stablib.certificates.tuning.ball import RELAXED_PASSES, ball_work
@@ -17,7 +20,7 @@ GPU_BUDGETS = 20  # times a CPU's
 CUBE_TRIALS = 3  # full ones that a search in l-infinity costs, since few neurons are undecided
 _HEADROOM = 1.2  # over the least work, which proves next to nothing
 _NEARLY_ALL = 0.9 * POINT_BUDGET  # with this much, no caller is told of a cut
-_CAUTION = 0.7  # of a limited time that one row's trial may plan for, as estimates are rough
+_TIMED_SIDE = 320  # enough for nearly full speed, in a millisecond or two
 _REMEDY = "pass fewer rows, or method='local'"
 _FALLBACK = "only the far looser global bound was used, as the local one needs"
 
@@ -41,12 +44,13 @@ class Costs:
     speed: float  # work for each second
 
     @staticmethod
-    def of(sample: Points) -> "Costs":
+    def of(sample: Points, is_timed: bool = False) -> "Costs":
         least, usual = ball_work(sample)
         dense, in_full = relu_mlp(sample.graph), 0.0
         if dense and cost_per_point(dense) <= LOCAL_BUDGET:
             in_full = max(_MLP_PASSES * cost_per_point(dense), 2 * usual)
         speed = PER_SECOND * (GPU_BUDGETS if sample.labels.is_cuda else 1)
+        speed = _measured_speed(sample.values[0]) if is_timed else speed
         return Costs(least, usual, cube_work(sample), in_full, speed)
 
     def plan(self, rows: int, norm: str, seconds: float | None, is_timed: bool) -> LocalPlan:
@@ -84,19 +88,27 @@ class Costs:
             say(note)
         return LocalPlan(ball if in_a_ball else None, by_crown, note)
 
-    def to_relax(self, seconds: float) -> float:
-        """Return the most work that one row's semidefinite trial may take of the time left."""
-        return _CAUTION * seconds * self.speed
-
     def can_relax(self, seconds: float) -> bool:
-        return RELAXED_PASSES * self.usual < self.to_relax(seconds)
+        """Say whether a semidefinite trial on one row fits into that time."""
+        return RELAXED_PASSES * self.usual < seconds * self.speed
 
     def _shortfall(self, rows: int, allowed: float, remedy: str) -> str | None:
         if self.least == math.inf:
             return f"{_FALLBACK} over 4 GB"
         if _HEADROOM * self.least > allowed:
-            time = timedelta(seconds=math.ceil(rows * self.least / self.speed))
-            return f"{_FALLBACK} at least {time} for {rows} rows; {remedy}"
+            least = timedelta(seconds=math.ceil(rows * self.least / self.speed))
+            return f"{_FALLBACK} at least {least} for {rows} rows; {remedy}"
         if allowed < min(self.usual, _NEARLY_ALL * self.speed / PER_SECOND):
             return f"the local bound was cut short to fit {rows} rows; {remedy}"
         return None
+
+
+def _measured_speed(like: Tensor) -> float:
+    """Time a product of matrices. A limit in seconds is kept on this machine, as busy as it is."""
+    side, rates = _TIMED_SIDE * (8 if like.is_cuda else 1), []
+    matrix = like.new_ones(side, side)
+    for _ in range(3):
+        started = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        rates.append(side**3 / (time.perf_counter() - started))
+    return max(rates)

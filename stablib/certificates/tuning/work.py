@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stablib.certificates.core.backward import Points
 from stablib.certificates.core.ellipsoid import MOST_VALUES
-from stablib.certificates.core.generators import MERGED_WIDTH, live_widths, narrowest_layers
+from stablib.certificates.core.generators import live_widths, merged_width, narrowest_layers
 from stablib.network.graph import Graph
 from stablib.network.layers import Activation, Conv, Dense, Layer, Reshape, Take
 
@@ -42,7 +42,7 @@ def work(graph: Graph, shapes: list[torch.Size], counts: dict[int, Tensor]) -> T
     for i, layer, _, _ in graph.walk():
         if isinstance(layer, Activation):
             total = total.where(generators * widths[i] <= MOST_VALUES, math.inf)
-            if widths[i] <= MERGED_WIDTH:
+            if widths[i] <= merged_width(graph):
                 if is_own:
                     total = total + generators * widths[i] ** 2
                 generators = generators.clamp(max=widths[i])

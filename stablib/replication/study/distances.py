@@ -15,7 +15,7 @@ from scipy import stats
 from torch import Tensor, nn
 
 from stablib.attacks.distance import boundary_distance, witnesses
-from stablib.certificates.radius import certificates
+from stablib.certificates.radius import certificates, certified_radius
 from stablib.experiments.intervals import Interval
 from stablib.experiments.jobs import Rows
 from stablib.network.classifier import prepare
@@ -37,7 +37,7 @@ def l2_distances(model: nn.Module, data: Data, points: int | None, local_points:
         part = split.head(points)
         upper = boundary_distance(model, part.x).distance
         # Lightly, or the wider networks would get more tuning, and that would pass for a trend.
-        lower = _certified(model, part.x[:local_points], light_tuning=True)
+        lower = _lightly_certified(model, part.x[:local_points])
         rows.append({"split": name, "norm": "l2", **_packed(model, part, lower, upper), **norms})
     return rows
 
@@ -59,15 +59,15 @@ def tightest_distances(model: nn.Module, data: Data, points: int, side: str) -> 
     part = data.test.head(points)
     lower = upper = part.x.new_zeros(0)
     if side == "lower":
-        lower = _certified(model, part.x, light_tuning=False)
+        lower = certified_radius(model, part.x, method="semidefinite")
     else:
         upper = boundary_distance(model, part.x, effort="high").distance
     return [{"split": "test", "norm": "l2", "side": side, **_packed(model, part, lower, upper)}]
 
 
 @isolated
-def _certified(model: nn.Module, x: Tensor, light_tuning: bool) -> Tensor:
-    radii = certificates(*prepare(model, x), ["tuned", "local"], light_tuning=light_tuning)
+def _lightly_certified(model: nn.Module, x: Tensor) -> Tensor:
+    radii = certificates(*prepare(model, x), ["tuned", "local"], light_tuning=True)
     return radii["tuned"].maximum(radii["local"])
 
 

@@ -68,6 +68,7 @@ CPU_MLPS = MLPGrid(
             "proof_widths": (128, 512, 1024),
         },
     },
+    proof_points=200,  # the semidefinite bound takes seconds a point
     seeds=FIVE,
     widths=(128, 256, 512, 1024, 2048),
     epochs=300,  # in a pilot, the slowest at depth 4 took 81: width 128 on CIFAR-10

@@ -14,7 +14,13 @@ from stablib.attacks.efforts import EFFORTS, GENERAL_DEFAULT, ROUGH
 from stablib.attacks.projection import check_norm, distances, nearest_of
 from stablib.attacks.queries import LEAST_QUERIES, QUERIES, nearest_by_labels, starting_pool
 from stablib.network.classifier import Classifier
-from stablib.network.gradients import Gradients, gradient_doubts, gradients_for, plain_gradients
+from stablib.network.gradients import (
+    MANY_FEATURES,
+    Gradients,
+    gradient_doubts,
+    gradients_for,
+    plain_gradients,
+)
 from stablib.network.inputs import batch_size, checked_box, checked_inputs, clipped, flat_box
 from stablib.network.oracle import Oracle
 from stablib.network.setup import STRETCHES, Setup
@@ -22,7 +28,6 @@ from stablib.schedule import Schedule, Step
 
 DOUBTFUL = 0.03  # a thorough search that comes this much nearer casts doubt on the rest
 FEW_FEATURES = 512  # up to here, labels often lead nearer to a step than its surrogate does
-_MANY_FEATURES = 2**15  # from here a search is so slow that Ctrl-C should find a rough one done
 # A check takes some twenty times a row's search, so these keep it near a tenth of a large call.
 _LEAST_CHECKED, _MOST_CHECKED, _ROWS_FOR_A_CHECK = 2, 8, 250
 _ROUGH_QUERIES = 200
@@ -68,8 +73,11 @@ class Witnesses:
     def steps(self, schedule: Schedule, recheck: bool = True) -> Iterator[Step]:
         """Search at the given effort, and check a few rows if there is a sign of trouble."""
         rows, is_capped = torch.arange(len(self.x), device=self.x.device), bool(self.max_queries)
-        if not is_capped and (schedule.is_timed or self.x.shape[1] >= _MANY_FEATURES):
+        is_slow = self.x.shape[1] >= MANY_FEATURES  # so Ctrl-C should find something done
+        if not is_capped and (schedule.is_timed or is_slow):
             yield self._step("the rough search", rows, "rough")
+        if not is_capped and schedule.is_timed and is_slow and self.effort != "low":
+            yield self._step("the search at low effort", rows, "low")
         yield self._step("the search", rows, self.effort)
         if is_capped or self.effort == "high":
             return

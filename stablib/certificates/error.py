@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from stablib.attacks.within_radius import Threat, ascend
 from stablib.certificates.core.ball import BallProof
-from stablib.certificates.core.cube import Crown
 from stablib.certificates.local import crown, in_balls, proven_by_cases, proven_by_relaxing
 from stablib.certificates.proof import Proof
 from stablib.certificates.radius import ROUNDING
@@ -29,6 +28,7 @@ from stablib.schedule import Schedule, Step, scheduled
 
 # The work, and the number of cases, for each row that CROWN leaves undecided.
 EFFORTS = {"low": (0, 0), "default": (0.7 * PER_SECOND, 256), "high": (20 * PER_SECOND, 4096)}
+_TUNINGS = {"low": None, "default": ROUNDS[0], "high": ROUNDS[2]}  # of the semidefinite bound
 _PASSES_A_STEP = 3  # of tuning: back to the input, and then the gradient of that
 _ATTACK_STEPS = 15  # enough to break most rows that can be broken
 
@@ -52,9 +52,9 @@ def certified_error(
     It is at least the true robust error, which `robust_error` bounds from below.
 
     Args:
-        effort: in l-infinity, "low" is CROWN alone. "default" and "high" go on to tune its slopes
-            and to split neurons into cases, on the rows that it leaves undecided. For ReLUs,
-            "high" adds the semidefinite bound, in either norm.
+        effort: in l-infinity, "low" is CROWN alone. On the rows that it leaves open, "default"
+            and "high" go on to cases and, for ReLUs, to the semidefinite bound. In l2, only "high"
+            has that bound.
         seconds: the time to take. Spare time goes beyond `effort`.
         box, threshold, scale: as in `boundary_distance`.
 
@@ -103,39 +103,29 @@ class _Safety:
             return
 
         sample = proof.points(self.is_open.nonzero()[:1, 0])
-        costs = Costs.of(sample, is_timed)
+        costs, can_relax = Costs.of(sample, is_timed), is_relaxable(sample)
         most = costs.speed * schedule.left() if is_timed else POINT_BUDGET
         by_crown = threat.norm == "linf" and costs.crown <= most
-        for each in ("low", "default") if is_timed and by_crown else (effort,) * by_crown:
-            yield self._cube_step(
-                "CROWN", functools.partial(_by_cases, each), effort == "low" != each
-            )
-        if costs.least <= most and (not by_crown or effort != "low"):
-            if threat.norm == "linf" and not by_crown:
-                say("CROWN would take too long, so the l2 ball around each cube is tried instead")
-            yield self._ball_step("the local bound", most, None)
-        elif not by_crown:
+        by_ball = costs.least <= most and not (by_crown and can_relax)
+        if by_ball and threat.norm == "linf" and not by_crown:
+            say("CROWN would take too long, so the l2 ball around each cube is tried instead")
+        if not (by_ball or by_crown):
             say("only the far looser global bound was used, as a local one would cost too much")
-
-        rounds = ROUNDS if is_timed else ROUNDS[1:2] * (effort == "high")
-        for each_round in rounds if is_relaxable(sample) else ():
-            name = f"the semidefinite bound ({each_round.steps} steps)"
+        for each in EFFORTS if is_timed else [effort]:
+            is_extra = list(EFFORTS).index(each) > list(EFFORTS).index(effort)
+            tuning = _TUNINGS[each] if can_relax else None
             if by_crown:
-                relaxed = functools.partial(proven_by_relaxing, effort=each_round)
-                yield self._cube_step(name, relaxed, effort != "high", size=1)
-            elif costs.least <= most:
-                yield replace(self._ball_step(name, most, each_round), is_extra=effort != "high")
-        if by_crown and is_timed:
-            yield self._cube_step(
-                "more cases", functools.partial(_by_cases, "high"), effort != "high"
-            )
+                yield replace(self._cube_step(each, tuning, most), is_extra=is_extra)
+            if by_ball and (each != "low" or not by_crown):
+                # A ball gets the semidefinite bound only at high effort, or with time to spare.
+                tuning = tuning if is_timed or each == "high" else None
+                yield replace(self._ball_step(most, tuning), is_extra=is_extra)
 
     def _step(self, name: str, work: Callable[[Tensor], Tensor], size: int) -> Step:
-        def keep(rows: Tensor, is_proven: Tensor) -> None:
-            self.is_safe[rows[is_proven]], self.is_open[rows[is_proven]] = True, False
+        return Step(name, self.is_open.nonzero()[:, 0], size, work, self._keep)
 
-        rows = self.is_open.nonzero()[:, 0]
-        return Step(name, rows, size, work, keep)
+    def _keep(self, rows: Tensor, is_proven: Tensor) -> None:
+        self.is_safe[rows[is_proven]], self.is_open[rows[is_proven]] = True, False
 
     def _survives(self, rows: Tensor) -> Tensor:
         """A short attack costs far less than a proof that must fail."""
@@ -148,17 +138,22 @@ class _Safety:
     def _scores(self) -> Callable[[Tensor], Tensor]:
         return self.setup.searched.classifier.fast_scores(self.setup.searched.x)
 
-    def _cube_step(
-        self, name: str, finish: Callable[[Crown, Tensor], Tensor], is_extra: bool, size: int = 0
-    ) -> Step:
+    def _cube_step(self, effort: str, tuning: Round | None, budget: float) -> Step:
         def work(rows: Tensor) -> Tensor:
-            points = self.proof.points(rows)
+            points, (for_cases, most_cases) = self.proof.points(rows), EFFORTS[effort]
             bounds = crown(points, self.proof.x.new_full((len(rows),), self.threat.epsilon))
-            return finish(bounds, points.gaps * (1 - ROUNDING))
+            each_case = _PASSES_A_STEP * branching.STEPS * row_costs(points)[-1]
+            leads = points.gaps * (1 - ROUNDING)
+            is_safe = proven_by_cases(bounds, leads, min(most_cases, int(for_cases / each_case)))
+            self._keep(rows, is_safe)
+            if tuning and not is_safe.all():
+                for i in (~is_safe).nonzero()[:, 0].split(self.proof.ball_size):
+                    is_safe[i] = proven_by_relaxing(bounds.taken(i), leads[i], tuning, budget)[0]
+            return is_safe
 
-        return replace(self._step(name, work, size or self.proof.backward_size), is_extra=is_extra)
+        return self._step(f"the cubes at {effort} effort", work, self.proof.backward_size)
 
-    def _ball_step(self, name: str, budget: float, effort: Round | None) -> Step:
+    def _ball_step(self, budget: float, effort: Round | None) -> Step:
         radius = self.threat.epsilon * self.proof.ball_around(self.threat.norm) / (1 - ROUNDING)
 
         def work(rows: Tensor) -> Tensor:
@@ -168,13 +163,7 @@ class _Safety:
             in_balls(proof, lambda opened: ball.try_radius(opened, *setting, effort=effort), needed)
             return proof.radius >= needed
 
-        return self._step(name, work, self.proof.ball_size)
-
-
-def _by_cases(effort: str, bounds: Crown, leads: Tensor) -> Tensor:
-    budget, most_cases = EFFORTS[effort]
-    each_case = _PASSES_A_STEP * branching.STEPS * row_costs(bounds.points)[-1]
-    return proven_by_cases(bounds, leads, min(most_cases, int(budget / each_case)))
+        return self._step("the local bound", work, self.proof.ball_size)
 
 
 @isolated

@@ -14,6 +14,7 @@ from stablib.certificates.core.cube import Crown, CubeProof
 from stablib.certificates.core.guard import untouched
 from stablib.certificates.tuning import branching, cube
 from stablib.certificates.tuning.semidefinite import Round, Tuner
+from stablib.certificates.tuning.work import work
 
 
 def in_balls(proof: BallProof, tune: Callable[[BallProof], None], *given: Tensor) -> None:
@@ -45,12 +46,19 @@ def proven_by_cases(bounds: Crown, leads: Tensor, most_cases: int) -> Tensor:
     return proof.proven
 
 
-def proven_by_relaxing(bounds: Crown, leads: Tensor, effort: Round) -> Tensor:
-    """Say the same from the semidefinite bound."""
-    rises = bounds.rises()
-    relaxation = semidefinite.Relaxation(bounds.points, bounds.regions, (bounds.low, bounds.high))
+def proven_by_relaxing(
+    bounds: Crown, leads: Tensor, effort: Round, budget: float
+) -> tuple[Tensor, Tensor]:
+    """Say the same from the semidefinite bound, where it takes at most `budget` work.
+
+    Also returns the largest share of a lead that a rival seems able to gain, which proves nothing.
+    """
+    points, rises = bounds.points, bounds.rises()
+    relaxation = semidefinite.Relaxation(points, bounds.regions, (bounds.low, bounds.high))
     reached = torch.zeros_like(leads).masked_fill_(rises < leads, math.inf)
-    with untouched(bounds, leads):
-        tuner = Tuner(torch.zeros_like(leads[:, 0]), rises / leads, effort)
-        *_, reached = reached, *semidefinite.tightened(relaxation, leads, reached, tuner)
-    return reached.isinf().all(1)
+    counts = {i: leads.new_tensor(region.index.shape[1]) for i, region in bounds.regions.items()}
+    tuner = Tuner(torch.zeros_like(leads[:, 0]), rises / leads, effort)
+    if work(points.graph, points.shapes, counts) <= budget:
+        with untouched(bounds, leads):
+            *_, reached = reached, *semidefinite.tightened(relaxation, leads, reached, tuner)
+    return reached.isinf().all(1), tuner.shares.amax(1)

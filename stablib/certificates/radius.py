@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stablib.attacks.projection import check_norm
 from stablib.certificates.core.ball import BallProof
 from stablib.certificates.lipschitz import METHODS as GLOBAL_METHODS
-from stablib.certificates.local import cube_radius, in_balls
+from stablib.certificates.local import crown, cube_radius, in_balls, proven_by_relaxing
 from stablib.certificates.proof import Proof
 from stablib.certificates.tuning import ball, budget
 from stablib.certificates.tuning.semidefinite import ROUNDS, Round, is_relaxable
@@ -29,6 +29,8 @@ METHODS = (*GLOBAL_METHODS, "local", "semidefinite")
 ROUNDING = 1e-9  # given up from every radius, to cover float64 rounding
 _SAMPLE = 4  # rows from which the cost of all is estimated
 _NEGLIGIBLE = 1e-15  # of a row's length. No finer global bound would lift such a radius into view.
+# A cube proves all or nothing. The first trial is so much larger, and the next aims a little short.
+_CUBE_STEP, _CUBE_POWER, _CUBE_MARGIN = 1.25, 0.4, 0.98
 _AMPLE = 2.5  # times the time that the semidefinite bound needs
 _FIRST_SHARE = 0.2  # of a limited time, for the first local bound
 
@@ -139,7 +141,8 @@ class Radii:
         self.refusal: UnsupportedModel | None = None
         self._none = torch.zeros_like(self.rows, dtype=torch.float64)
         self._radii: dict[str, Tensor] = {}
-        self._aims = self._none * math.nan  # of the next semidefinite trial
+        # The radii of the next semidefinite trials.
+        self._aims, self._cubes = self._none * math.nan, self._none * math.nan
 
     @staticmethod
     def of(setup: Setup, method: str, norm: str) -> "Radii":
@@ -254,6 +257,8 @@ class Radii:
         if can_relax and costs.can_relax(schedule.left()):
             for effort in ROUNDS:
                 yield self._relaxed(rows, keep, lambda: costs.speed * schedule.left(), effort)
+                if first.crown:
+                    yield self._relaxed_cubes(rows, keep, costs.speed * schedule.left(), effort)
         else:
             later = replace(plan(1, light_tuning=False), crown=False)
             yield from (replace(step, is_extra=True) for step in self._planned(later, rows, keep))
@@ -278,6 +283,17 @@ class Radii:
 
         step = self._ball_step(f"the semidefinite bound ({effort.steps} steps)", rows, keep, relax)
         return replace(step, is_extra=self.methods != ["semidefinite"])
+
+    def _relaxed_cubes(self, rows: Tensor, keep: Any, budget: float, effort: Round) -> Step:
+        def work(i: Tensor) -> Tensor:
+            points, known = self.proof.points(i), self._known(i)
+            aims = (_CUBE_STEP * known).where(self._cubes[i].isnan(), self._cubes[i]).fmax(known)
+            holds, share = proven_by_relaxing(crown(points, aims), points.gaps, effort, budget)
+            self._cubes[i] = _CUBE_MARGIN * aims * share.clamp(min=0.25) ** -_CUBE_POWER
+            return aims.where(holds, 0)
+
+        name = f"the semidefinite bound on cubes ({effort.steps} steps)"
+        return Step(name, rows, self.proof.ball_size, work, keep, is_extra=True)
 
     def _known(self, rows: Tensor) -> Tensor:
         local = [self._radii[name] for name in METHODS[-2:] if name in self._radii]

@@ -70,9 +70,9 @@ class Classifier:
     def graph(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Graph:
         """Read the model for a proof. It is refused unless every batch size reads the same."""
         graph, probe = self._read(x, dtype, watchful=True), _probe(x).to(dtype)
-        expected = graph(probe)
+        *values, expected = graph.values(probe)
         # The reader holds every value of the batch, which for a deep network is many.
-        held = sum(value[0].numel() for value in graph.values(probe))
+        held = sum(value[0].numel() for value in (*values, expected))
         for size in (1, 2, max(8, min(4096, BATCH_VALUES // x[0].numel(), 2**26 // held))):
             try:
                 other = read_graph(self.model, _probe(x, size).to(self.dtype), dtype, watchful=True)
@@ -105,10 +105,11 @@ class Classifier:
             raise UnsupportedModel("the layers that were read do not reproduce the model's scores")
         return chain
 
-    def fast_scores(self, x: Tensor) -> Scores:
+    def fast_scores(self, x: Tensor, with_branches: bool = False) -> Scores:
         """Return the quickest differentiable form of `scores` for inputs like x."""
         try:
-            return tuned_for_gradients(self.sided(unbranched(self._read(x, x.dtype))))
+            graph = self._read(x, x.dtype)
+            return tuned_for_gradients(self.sided(graph if with_branches else unbranched(graph)))
         except UnsupportedModel:
             return self.scores
 

@@ -29,9 +29,10 @@ OUTPUT_TRANSFORM = [
 def tuned_for_gradients(chain: Chain) -> Chain:
     layers: list[Layer] = []
     for layer in chain.layers:
+        is_pooling = isinstance(layer, Pool) and layer.name == "max_pool2d"
         if isinstance(layer, Conv) and layer.weight.ndim == 4:
             layers.append(_fastest_form(layer))
-        elif isinstance(layer, Pool) and layer.name == "max_pool2d" and layers[-1:] == [RELU]:
+        elif is_pooling and layers[-1:] == [RELU] and not chain.sources:
             in_float64 = chain.last.bias.dtype == torch.float64
             pool = _SteadyMaxPool(**vars(layer)) if in_float64 else layer
             layers[-1:] = pool, RELU  # they commute, and ReLU then sees fewer values

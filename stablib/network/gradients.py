@@ -21,6 +21,8 @@ from stablib.network.layers import RELU, Activation, Dense
 from stablib.network.surrogates import FAINTEST, Surrogates, blur
 from stablib.schedule import check_time
 
+MANY_FEATURES = 2**15  # from here on, a single pass takes a noticeable time
+_SHORT_LINE = 0.01
 SHALLOW = 4  # layers of activations
 # Shares of a gap's change that its gradient does not explain. Ordinary networks leave about 0.02.
 _STEPS_MATTER, _MASKED = 0.15, 0.3
@@ -38,8 +40,9 @@ class AutogradGradients:
 
     @property
     def is_deep(self) -> bool:
-        layers = self.function.layers if isinstance(self.function, Chain) else ()
-        return sum(isinstance(layer, Activation) for layer in layers) > SHALLOW
+        if not isinstance(self.function, Chain) or self.function.sources:
+            return False  # a skip connection keeps the blur from adding up
+        return sum(isinstance(layer, Activation) for layer in self.function.layers) > SHALLOW
 
     def scores(self, x: Tensor, softness: Tensor | None = None) -> Tensor:
         if not x.requires_grad:
@@ -165,7 +168,7 @@ def plain_gradients(classifier: Classifier, shape: torch.Size) -> Gradients:
 
 
 def gradients_for(classifier: Classifier, x: Tensor) -> Gradients:
-    scores = classifier.fast_scores(x)
+    scores = classifier.fast_scores(x, with_branches=True)
     exact = AutogradGradients(scores, x.shape[1:], free=classifier.free)
     if isinstance(scores, Chain) and (dense := relu_mlp(scores)):
         return MLPGradients(dense[:-1], dense[-1], classifier.free)
@@ -210,13 +213,15 @@ def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> f
     gradients = replace(gradients, free=None)
     x = x.repeat(4, 1)[: max(4, len(x))]
     scores = gradients.scores(x)
-    labels, start = scores.argmax(1), x[:4]
+    labels, start = scores.argmax(1), x[: 4 if x.shape[1] < MANY_FEATURES else 1]
     targets = rival_scores(scores, labels).argmax(1)
     # Towards a row of another class, where there is one, since the gap then changes most.
     other = (labels[: len(start), None] != labels).int().argmax(1)
     lone = (labels[other] == labels[: len(start)])[:, None]
     noise = torch.empty_like(start).normal_(generator=torch.Generator(x.device).manual_seed(0))
     line = torch.where(lone, noise * x.abs().mean().clamp(min=1e-3), x[other] - start)
+    # A large model bends too often along the whole line for so few points to follow.
+    line *= 1 if x.shape[1] < MANY_FEATURES else _SHORT_LINE
     along = torch.linspace(0, 1, points, dtype=x.dtype, device=x.device)
     path = (start + along[:, None, None] * line).flatten(0, 1)
     pair = (classes[: len(start)].repeat(points) for classes in (labels, targets))

@@ -65,6 +65,11 @@ class Crown:
             ranges.append(Wedges.of(layer, z, *ranges[s]).extremes())
         return crown
 
+    def taken(self, rows: Tensor) -> "Crown":
+        regions = {i: region.rows(rows) for i, region in self.regions.items()}
+        lines = {i: (a[rows], b[rows], c[rows], d[rows]) for i, (a, b, c, d) in self.lines.items()}
+        return Crown(self.points.taken(rows), self.low[rows], self.high[rows], regions, lines)
+
     def rise(self, value: int, rows: Tensor) -> Tensor:
         """Bound how far `rows` (points, objectives, neurons) over that value can rise."""
         offsets = []

@@ -14,6 +14,7 @@ feature too. `ellipsoid` checks just such an inequality, a layer at a time.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -154,15 +155,25 @@ def tightened(
         part = relaxation.taken(index)
         gaps = leads[index[:, None], places]
         rows = part.points.rivals(places) / gaps[:, :, None]
-        rise = rise_of(part, rows, *ask(proposer.choose, part, rows))
+        rise = rise_of(part, rows, *ask(proposer.choose, part, rows), useful=1)
         found = rise.reaching(torch.ones_like(gaps)).where(gaps > 0, 0)
         entries = index[:, None], places
         reached = reached.index_put(entries, found.fmax(reached[entries]))
         yield reached
 
 
-def rise_of(relaxation: Relaxation, rows: Tensor, proposal: Multipliers, at: Tensor) -> Rise:
-    """Bound how far `rows` (points, objectives, classes) over the scores can rise."""
+def rise_of(
+    relaxation: Relaxation,
+    rows: Tensor,
+    proposal: Multipliers,
+    at: Tensor,
+    *,
+    useful: float = math.inf,
+) -> Rise:
+    """Bound how far `rows` (points, objectives, classes) over the scores can rise.
+
+    If no bound could be under `useful`, the costly check is spared and all are infinite.
+    """
     m = Multipliers(*(each.to(rows).clamp(min=0).abs() for each in proposal))
     if not relaxation.room:
         m = m._replace(box=torch.zeros_like(m.box))
@@ -177,7 +188,9 @@ def rise_of(relaxation: Relaxation, rows: Tensor, proposal: Multipliers, at: Ten
     with torch.no_grad():
         highest = value + gradient.square().sum(2) / (4 * MARGIN)
         highest += _ROUNDING * _size_of_terms(relaxation, m, u, t.abs() + y.abs())
-    holds = _is_concave(relaxation, square)[:, None] & highest.isfinite()
+    holds = highest.isfinite() & (highest < useful)
+    if holds.any():
+        holds &= _is_concave(relaxation, square)[:, None]
     return Rise(m.ball[:, 0], torch.zeros_like(highest), highest.where(holds, torch.inf))
 
 

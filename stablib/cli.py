@@ -93,7 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     audit("--threshold", help="a single output above it is class 1 (default: 0, or 0.5)")
     audit("--norm", choices=["linf", "l2"], help="the norm of epsilon (default: linf)")
     audit("--effort", choices=["low", "default", "high"], help="of the boundary search")
-    audit("--scale", help="divide the values by this (default: 255 for 8-bit images)")
+    audit("--seconds", help="the time to spend on measuring each model")
+    audit("--scale", nargs="+", help="each column's unit, as std or NAME=UNIT ...; or one number "
+          "to divide the values by (default: 255 for 8-bit images)")  # fmt: skip
     audit("--layout", choices=["nchw", "nhwc"], help="the order of the data's image axes")
     audit("--shape", nargs="+", help="the shape of one sample, as the model takes it")
     audit("--resize", metavar="SIDE", help="resize and centre-crop the images of a folder")

@@ -9,11 +9,11 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from torch import Tensor
 from stablib.progress import repeating, say
 from stablib.resuming import in_parts, is_being_stored
 
+T = TypeVar("T")
 ALLOWANCE = 600.0  # estimated seconds of one core, within which an unlimited call plans its proofs
 _FIRST_REPORT, _LONGEST_SILENCE = 3.0, 12.0  # seconds
 _FIRST_PART, _GROWTH = 16, 8  # a step's parts start this many times too small, and grow so fast
@@ -236,6 +237,13 @@ def scheduled(seconds: float | None = None, keeps_partial: bool = True) -> Itera
     reporting = nullcontext() if is_nested else repeating(schedule._reporter(), _FIRST_REPORT)
     with reporting, _setting(_IS_NESTED, True):
         yield schedule
+
+
+def within(seconds: float | None, work: Callable[[], T]) -> T | None:
+    """Do work that has no partial result. Returns None if it would take longer than this."""
+    with suppress(_OutOfTime), _setting(_DEADLINE, time.monotonic() + (seconds or math.inf)):
+        return work()
+    return None
 
 
 def planning_for(seconds: float) -> Any:

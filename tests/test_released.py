@@ -106,7 +106,7 @@ import stablib.store
 assert specs is stablib.training.runs and training.Trainer is training.loop.Trainer
 assert stablib.store.__name__ == stablib.store.__spec__.name == "stablib.experiments.store"
 assert "local" in stablib.certificates.METHODS and "local" not in stablib.lipschitz.METHODS
-assert stablib.certificates.ball.ball_radius is stablib.certificates.local.ball_radius
+assert stablib.certificates.ball.ball_work is stablib.certificates.tuning.ball.ball_work
 from stablib.lab import plots, session
 from stablib.audit import options
 import stablib.report.overview.norms

@@ -31,6 +31,7 @@ class BoundaryDistance:
         nearer: the mean share of their distance that this took off; NaN if none were.
         doubts: reasons to think that the distances are too large.
         cut_short: what `seconds` or Ctrl-C left undone; None if nothing.
+        is_unfinished: some row did not get the search at the effort that was asked for.
         moves: for rows of features, a table of each one's change, in its own units.
         units: what `scale` gave each feature; None without it.
     """
@@ -42,6 +43,7 @@ class BoundaryDistance:
     nearer: float = math.nan
     doubts: tuple[str, ...] = ()
     cut_short: str | None = None
+    is_unfinished: bool = False
     moves: pd.DataFrame | None = None
     units: Tensor | None = None
 
@@ -130,6 +132,7 @@ def result_of(upper: Witnesses, schedule: Schedule) -> BoundaryDistance:
         nearer=upper.nearer,
         doubts=tuple(upper.doubts),
         cut_short=schedule.cut_short,
+        is_unfinished=not upper.is_searched,
         moves=moves,
         units=setup.units,
     )

@@ -22,7 +22,7 @@ from stablib.network.isolation import compiling, isolated
 from stablib.network.setup import Setup, set_up
 from stablib.network.surrogates import through_steps
 from stablib.resuming import in_parts
-from stablib.schedule import Schedule, Step, scheduled
+from stablib.schedule import Schedule, Step, check_time, scheduled
 
 SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
 _CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
@@ -152,6 +152,7 @@ def ascend(
     project = threat.projection(x)
     points = project(threat.random_points(x, generator) if generator else x.clone())
     for _ in range(steps):
+        check_time()
         gradient = input_gradient(lambda z: loss(scores, z, y), points)[1]
         points = project(points.add_(threat.steepest(gradient), alpha=step_size))
     return points

@@ -68,6 +68,7 @@ class Witnesses:
         self.points = torch.full_like(self.x, math.nan)
         self.distance = torch.full_like(self.x[:, 0], math.inf)
         self.is_suspect = torch.zeros_like(self.distance, dtype=torch.bool)
+        self.is_searched = False  # every row, at the given effort
         self.checked, self.nearer, self.doubts = 0, math.nan, list[str]()
 
     def steps(self, schedule: Schedule, recheck: bool = True) -> Iterator[Step]:
@@ -79,6 +80,7 @@ class Witnesses:
         if not is_capped and schedule.is_timed and is_slow and self.effort != "low":
             yield self._step("the search at low effort", rows, "low")
         yield self._step("the search", rows, self.effort)
+        self.is_searched = True
         if is_capped or self.effort == "high":
             return
         if recheck and self.effort == "default" and self.is_suspect.any():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stablib.network.inputs import as_tensor
 
+REMEDY = "Pass scale='std' or each feature's unit, or scale=1 if that is meant"
 _UNEVEN = 100  # times, between the widest and the narrowest range of a feature
 _FEWEST_ROWS = 4  # from which the ranges say something
 _MOST_FEATURES = 256  # of a table without column names. More are probably pixels.
@@ -79,7 +80,7 @@ def _warn_if_uneven(x: Tensor, columns: Sequence[Any] | None) -> None:
         warnings.warn(
             f"feature {names[widest]!r} ranges {float(ranges[widest] / ranges[narrowest]):,.0f} "
             f"times as widely as feature {names[narrowest]!r}, and a distance treats one unit of "
-            "each alike. Pass scale='std' or each feature's unit, or scale=1 if that is meant.",
+            f"each alike. {REMEDY}",
             MixedUnits,
             stacklevel=6,
         )

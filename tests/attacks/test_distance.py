@@ -12,6 +12,8 @@ from torch import nn
 import stablib
 from stablib import boundary_distance
 from stablib.bounds import geometry
+from stablib.network.classifier import prepare
+from stablib.network.gradients import input_gradient
 from stablib.training import models
 
 X = torch.tensor([[0.3, 0.5], [-0.1, 0.2], [0.01, 0.9], [0.001, 0.4]])
@@ -234,3 +236,29 @@ def test_a_poor_search_is_doubted_and_a_good_one_is_not(reference):
     assert poor.distance.mean() > 1.1 * good.distance.mean()
     assert f"{poor.nearer:.1%} nearer on 4" in repr(poor) and "not converged" in repr(poor)
     assert good.checked == 4 and not good.doubts
+
+
+def test_in_a_plane_the_search_looks_all_around():
+    for seed in range(30):
+        torch.manual_seed(seed)
+        model, x = relu_net((2, 6, 6, 3), seed).double(), torch.rand(8, 2).double()
+        found = stablib.boundary_distance(model, x, box=(0, 1)).distance
+        grid = torch.cartesian_prod(*[torch.linspace(0, 1, 151).double()] * 2)
+        is_same = model(x).argmax(1, keepdim=True) == model(grid).argmax(1)
+        assert (found <= 1.05 * torch.cdist(x, grid).masked_fill(is_same, torch.inf).amin(1)).all()
+
+
+@pytest.mark.parametrize(("size", "padding", "side"), [(4, 1, 8), (3, 1, 9), (1, 0, 6), (5, 0, 10)])
+def test_the_gradient_of_a_strided_convolution(size, padding, side):
+    layers = torch.nn.Conv2d(3, 4, (size, 3), 2, padding), torch.nn.ReLU(), torch.nn.Flatten()
+    model, x = torch.nn.Sequential(*layers).double(), torch.rand(2, 3, side, side + 1).double()
+    fast = prepare(model, x)[0].fast_scores(x)
+    found, true = (input_gradient(lambda z, f=f: f(z).sin().sum(1), x)[1] for f in (fast, model))
+    assert type(fast.layers[0]).__name__ == "_Strided" and torch.allclose(found, true)
+
+
+def test_a_forward_in_inference_mode_is_measured_as_any_other():
+    model, x = relu_net((4, 8, 3)), torch.rand(3, 4)
+    closed = Forward(torch.inference_mode()(lambda self, x: self.inner(x).softmax(1)), inner=model)
+    found, plain = (stablib.measure_stability(each, x) for each in (closed, model))
+    assert (found.lower, found.upper) == pytest.approx((plain.lower, plain.upper), rel=1e-3)

@@ -13,15 +13,19 @@ from hypothesis import strategies as st
 from torch import nn
 
 import stablib
-from stablib.certificates.core import ellipsoid, energy
+from stablib.certificates.core import ellipsoid, energy, semidefinite
 from stablib.certificates.core.ball import BallProof
 from stablib.certificates.core.cases import CaseProof
 from stablib.certificates.core.cube import Crown, CubeProof
 from stablib.certificates.core.eclipse import output_gram
 from stablib.certificates.core.generators import first_generators
 from stablib.certificates.core.matrices import confirmed_top
+from stablib.certificates.core.sectors import Region
+from stablib.certificates.core.semidefinite import Multipliers, Relaxation
 from stablib.certificates.proof import Proof
+from stablib.certificates.tuning.semidefinite import Round, Tuner
 from stablib.network.classifier import prepare
+from stablib.network.layers import RELU
 
 SEEDS, BOXES = st.integers(0, 10**6), st.sampled_from([None, (0, 1)])
 WILDNESS = st.sampled_from([0, 0, 0.05, 0.5])  # the share of numbers that are nonsense
@@ -234,3 +238,59 @@ def test_tuning_that_changes_what_it_was_handed_is_stopped(where, argument, monk
     monkeypatch.setattr(f"stablib.certificates.{where}", careless)
     with pytest.raises(RuntimeError, match="tuning changed a tensor"):
         stablib.certified_radius(relu_net((4, 8, 8, 3)), torch.rand(2, 4))
+
+
+def check_relaxation(seed, box, wildness, spoil=1.0):
+    """Spoil tuned multipliers, which are near the edge of what holds. Returns the share proven."""
+    torch.manual_seed(seed)
+    model, x = relu_net((2, 6, 6, 3), seed).double(), torch.rand(3, 2).double()
+    points, noise = (
+        Proof.of(*prepare(model, x, box), box).points(slice(None)),
+        Arbitrary(seed, wildness),
+    )
+    proof = BallProof.of(points, first_generators(points))
+    exact = plane_distance(model, x, box, x.new_full((3,), 3))
+
+    class Spoiling(Tuner):
+        def choose(self, relaxation, rows):
+            multipliers, at = super().choose(relaxation, rows)
+            factors = (
+                spoil ** torch.randn(()) * (1 + wildness * torch.randn_like(m)) for m in multipliers
+            )
+            spoiled = [noise.spoiled(m * f) for m, f in zip(multipliers, factors, strict=True)]
+            return Multipliers(*spoiled), noise.spoiled(
+                at * noise.chance.choice([1, 0.9]) if wildness else at
+            )
+
+    def relaxer(held, reached):
+        return Spoiling(held, 1 / reached, Round(15, 0))
+
+    proof.attempt(torch.arange(3), 1.2 * exact.clamp(max=2), Arbitrary(0, 0), relaxer)
+    assert (proof.radius <= exact).all()
+    return proof.radius / exact
+
+
+@settings(max_examples=12)
+@given(SEEDS, BOXES, st.sampled_from([0, 0.003, 0.05]), st.sampled_from([1, 1.3]))
+def test_no_multipliers_make_the_semidefinite_bound_false(seed, box, wildness, spoil):
+    check_relaxation(seed, box, wildness, spoil)
+
+
+def test_a_semidefinite_bound_that_is_not_concave_is_refused(monkeypatch):
+    """At x = 0 the bound's gradient vanishes, so only the check of concavity can object."""
+    points = one_neuron(-0.25, -2, 0.5, None)
+    reach = torch.ones(1, 1).double()
+    region = Region.of(RELU, points.values[1], -reach, reach)
+    relaxation, one = Relaxation(points, {2: region}, None), reach[:, None]
+    rows = points.rivals(torch.zeros(1, 1).long())
+
+    def proven(ball):
+        proposal = Multipliers(ball * one, 0 * one, 8 * one, 0 * one, 0 * one, 0 * one, 0 * one)
+        return semidefinite.rise_of(relaxation, rows, proposal, one.new_zeros(1, 1, 2)).reaching(
+            points.gaps
+        )
+
+    # 2 relu(u - ¼) ≤ 2 u², with equality at u = ½.
+    assert proven(2.02).item() == pytest.approx(0.5 / 1.01**0.5) and proven(1.99) == 0
+    monkeypatch.setattr(semidefinite, "_is_concave", lambda *_: torch.tensor([True]))
+    assert proven(1.9) > 0.5

@@ -6,17 +6,23 @@ from dataclasses import replace
 import pytest
 import torch
 from exact import cube_distance, plane_distance, random_network
-from helpers import lin, linear, relu_net
+from helpers import Forward, lin, linear, relu_net
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
+from torch import nn
 
 import stablib
 from stablib import certified_error, certified_margins, certified_radius
 from stablib.certificates.core import ellipsoid, generators
 from stablib.certificates.core.sectors import Wedges
+from stablib.certificates.lipschitz import output_grams, pair_constants
+from stablib.certificates.local import crown, proven_by_relaxing
+from stablib.certificates.proof import Proof
 from stablib.certificates.tuning import energy, forecast, trial
+from stablib.certificates.tuning.semidefinite import ROUNDS, is_relaxable
 from stablib.network.activations import KINDS
+from stablib.network.classifier import prepare
 from stablib.network.layers import Activation
 
 SEEDS, BOXES = st.integers(0, 10**6), st.sampled_from([None, (0, 1), (-0.5, 1.2)])
@@ -176,7 +182,7 @@ def test_a_numerical_failure_weakens_the_bound(fault, monkeypatch):
 
 def test_auto_says_when_it_falls_back(monkeypatch, capfd):
     model, x = random_network(0, 2, 1, smooth=True), points(5, 2)
-    monkeypatch.setattr("stablib.certificates.tuning.budget.AUTO_BUDGET", 1)
+    monkeypatch.setattr("stablib.schedule.Schedule.left", lambda _: 1e-12)
     result = stablib.measure_stability(model, x)
     assert result.methods == ("tuned",) and "global bound" in result.note in repr(result)
     assert "method='local'" in capfd.readouterr().err
@@ -211,3 +217,58 @@ def test_high_effort_stays_outside_the_certificate(reference, name, norm):
     lower = certified_radius(model, x, norm=norm, box=(0, 1))
     upper = stablib.boundary_distance(model, x, norm=norm, box=(0, 1), effort="high").distance
     assert (lower > 0).all() and (lower <= upper).all()
+
+
+@settings(max_examples=6)
+@given(st.integers(0, 10**6), st.sampled_from([None, (0, 1)]))
+def test_the_semidefinite_bound_on_a_cube_stops_at_the_exact_distance(seed, box):
+    model, x = random_network(seed, 3), torch.rand(1, 3).double()
+    exact, points = (
+        cube_distance(model, x[0], box),
+        Proof.of(*prepare(model, x, box), box).points(slice(1)),
+    )
+    if exact < 2 and is_relaxable(points):
+        bounds = crown(points, x.new_tensor([1.001 * exact + 1e-5]))
+        assert not proven_by_relaxing(bounds, points.gaps, ROUNDS[0], math.inf)[0]
+
+
+def test_the_semidefinite_bound_proves_what_crown_and_the_ellipsoid_cannot():
+    model, x = relu_net((30, 40, 40, 40, 3)), torch.rand(2, 30)
+    radii = [stablib.certified_radius(model, x, method=m) for m in ("local", "semidefinite")]
+    assert (1.1 * radii[0] < radii[1]).all()
+    assert (radii[1] <= stablib.boundary_distance(model, x, effort="high").distance).all()
+    points = Proof.of(*prepare(model, x), None).points(slice(None))
+    bounds = crown(points, 1.1 * stablib.certified_radius(model, x, norm="linf"))
+    assert (bounds.rises() > points.gaps).any(1).all()
+    assert proven_by_relaxing(bounds, points.gaps, ROUNDS[0], math.inf)[0].all()
+
+
+def test_a_convolution_with_a_skip_and_max_pooling_under_the_semidefinite_bound():
+    torch.manual_seed(0)
+    layers = {
+        "a": nn.Conv2d(1, 2, 2, padding=1),
+        "b": nn.Conv2d(2, 2, 3, padding=1),
+        "c": nn.Linear(2, 3),
+    }
+
+    def forward(self, x):
+        h = self.a(3 * x.view(-1, 1, 1, 2)).relu()
+        return self.c(nn.functional.max_pool2d((h + self.b(h)).relu(), 2).flatten(1))
+
+    model, x = Forward(forward, **layers).double(), torch.randn(4, 2).double()
+    radii = stablib.certified_radius(model, x, method="semidefinite")
+    assert (radii > 0).all()
+    assert (radii <= plane_distance(model, x, None, 1.05 * radii.clamp(max=10))).all()
+
+
+def test_many_classes_cost_no_square_matrix():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 150)).double()
+    graph = prepare(model, x := torch.rand(3, 6).double())[0].graph(x)
+    weights = [model[0].weight, model[2].weight]
+    (gram,) = output_grams([w.detach() for w in weights], tuned=False)
+    squares = gram.diag()[:, None] + gram.diag() - 2 * gram
+    found = pair_constants(graph, "eclipse", torch.tensor([7, 0]))
+    assert torch.allclose(found, squares[[7, 0]].clamp(min=0).sqrt(), atol=1e-5)
+    model[2] = nn.Linear(4, 100_000).double()  # whose square would take 80 GB
+    assert stablib.certified_radius(model, x, method="tuned").min() > 0

@@ -5,7 +5,7 @@ Write an undecided neuron's input as P - N, where P is its output. Within its ra
     P N = 0,    P (U - P) ≥ 0,    N (L - N) ≥ 0,    P ≥ 0,    N ≥ 0.
 
 Add these to the objective, each times a multiplier, and do the same with the limits on the move u.
-On the network that only raises it. Now let u and every P vary freely. The sum is a quadratic, so
+On the network that only raises it. Now let every P vary freely. The sum is a quadratic, so
 if it is concave its maximum is a bound, and the value and gradient at any one point limit that.
 
 Completing the square in P leaves μ t² - κ w² as a neuron's quadratic part, where its input moves by
@@ -97,6 +97,14 @@ class Relaxation:
         scale = torch.cat([(m.ball + m.box).rsqrt(), kappa.rsqrt().where(undecided, 0)], 2)
         return Square(slope, gain.where(undecided, 0), scale)
 
+    def within_room(self, square: Square, at: Tensor) -> Tensor:
+        """Return the nearest `at` whose u lies within the room."""
+        if not self.room:
+            return at
+        features = self.room[0].shape[1]
+        low, high = (limit[:, None] / square.scale[:, :, :features] for limit in self.room)
+        return torch.cat([at[:, :, :features].clamp(low, high), at[:, :, features:]], 2)
+
     def moves(self, square: Square, at: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return u, and the changes of the neurons' inputs, their outputs, and the scores.
 
@@ -186,7 +194,8 @@ def rise_of(
         value = (rows * scores).sum(2) + relaxation.terms(m, u, t, y).sum(2)
         (gradient,) = torch.autograd.grad(value.sum(), at)
     with torch.no_grad():
-        highest = value + gradient.square().sum(2) / (4 * MARGIN)
+        step = relaxation.within_room(square, at + gradient / (2 * MARGIN)) - at
+        highest = value + ((gradient - MARGIN * step) * step).sum(2)
         highest += _ROUNDING * _size_of_terms(relaxation, m, u, t.abs() + y.abs())
     holds = highest.isfinite() & (highest < useful)
     if holds.any():

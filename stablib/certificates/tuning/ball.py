@@ -31,7 +31,8 @@ _MOST_CHANGE = 100  # in that ratio, since a failed trial proves 0
 _BLIND_START = 3  # times the global radius, where the forecast fails
 _CHANCE = 2  # times the first trial's radius, beyond which a given one is not tried
 # The semidefinite bound proves about this many times as much, for the work of so many trials.
-_RELAXED_START, RELAXED_PASSES = 1.75, 2.5
+_RELAXED_START, RELAXED_PASSES = 1.9, 2.5
+_RELAXED_FORECAST, _RELAXED_IN_A_BOX = 1.45, 1.3  # the same from the forecast, and more in a box
 _BEYOND_LINEAR = 2  # times the linear model's distance, which no trial passes
 _RELAXED_POWER, _RELAXED_MARGIN = 0.8, 1.04  # lead from what one trial proved to the next
 _TINY_TRIAL, _FULL_TRIAL = 1e-3, 1.1  # times the forecast's radius, to estimate the work
@@ -104,10 +105,10 @@ def relax(proof: BallProof, known: Tensor, aims: Tensor, budget: float, effort: 
     Where an aim is NaN, it is made up from the radius that is known.
     """
     plan = _plan(proof.points, known, budget / RELAXED_PASSES, light_tuning=True)
-    aims = aims.where(~aims.isnan(), _RELAXED_START * known.fmax(plan.start))
-    aims = aims.minimum(plan.ceiling).minimum(
-        _BEYOND_LINEAR * plan.forecast.linear.to(aims).fmax(known)
-    )
+    start = (_RELAXED_START * known).fmax(_RELAXED_FORECAST * plan.start)
+    aims = aims.where(~aims.isnan(), start * (_RELAXED_IN_A_BOX if proof.points.room else 1))
+    farthest = _BEYOND_LINEAR * plan.forecast.linear.to(aims).fmax(known)
+    aims = aims.minimum(plan.ceiling).minimum(farthest)
     rows = (aims > known).nonzero()[:, 0]
     if len(rows):
         held, reached = plan.attempt(proof, rows, aims[rows], effort)

@@ -21,6 +21,7 @@ from stablib.network.layers import RELU
 _TOGETHER = 32  # rivals at most, since each adds a row to every pass
 _RATE, _BETAS = 0.3, (0.3, 0.95)  # of Adam, on the logarithms of κ
 _SLOWER = 0.4  # the rate of the other parameters, as a share of that
+_BOX_RATE = 0.03  # and of the box's multipliers beside a ball, which need be only slight
 _PROBES, _PASSES = 8, 2  # passes for each step, or the probes would lag behind it
 _NOISE = 0.03  # added to the probes' squared length in each pass, so they spread over the top
 # The gain is the largest ratio of Σ μ t² to Σ κ w², and must stay under 1. The probes see a little
@@ -157,7 +158,7 @@ class _Descent:
         above, below = far.where(z > 0, near), near.where(z > 0, far)
         positive, negative = (self.floors * unit).flip(0).where(z > 0, self.floors * unit)
         ball = (_SLOWER * self.log_ball).exp() * (not self.is_cube)
-        box = self.box.exp() if self.is_cube else ball.detach() * self.box
+        box = self.box.exp() if self.is_cube else _BOX_RATE * ball.detach() * self.box
         return Multipliers(ball, box, product, above, below, positive, negative)
 
     def loss(self) -> Tensor:
@@ -171,7 +172,7 @@ class _Descent:
             noise = torch.empty_like(self.at[:, count:]).normal_(generator=self.generator)
             probes = _unit(self.at[:, count:]) + _NOISE**0.5 * _unit(noise * self.free)
             at = torch.cat([self.at[:, :count], probes], 1)
-            self.at, (u, t, y, scores) = self._ascended(fixed, square, at, rows, one)
+            self.at, (u, t, y, scores) = self._ascended(fixed, square, at, count)
         image = self.at[:, count:]
         self.gain = _total(image.square()) / _total(image * probes)
         terms, ball = self.relaxation.terms(m, u, t, y, one), m.ball * self.radius**2
@@ -205,29 +206,35 @@ class _Descent:
         square = self.relaxation.square(m)
         at = ahead = self.at[:, : self.count].nan_to_num(0, 0, 0)
         for _ in range(_SOLVING_STEPS):
-            before, (at, (*moves, scores)) = at, self._ascended(m, square, ahead, self.rows, 1)
+            before, (at, (*moves, scores)) = at, self._ascended(m, square, ahead, self.count)
             ahead = at + _MOMENTUM * (at - before)
         shares = self.relaxation.terms(m, *moves).sum(2) + (self.rows * scores).sum(2)
         return m, at, shares + (m.ball * self.aim**2)[:, 0]
 
     def _ascended(
-        self, m: Multipliers, square: Square, at: Tensor, rows: Tensor, one: Tensor | float
+        self, m: Multipliers, square: Square, at: Tensor, count: int
     ) -> tuple[Tensor, list[Tensor]]:
-        """Step to the maximum of the concave part alone. For a probe that is a power iteration."""
+        """Step to the maximum of the concave part alone. The first `count` rows are objectives.
+
+        The others are probes, for which this is a step of power iteration.
+        """
+        rows = F.pad(self.rows[:, :count], (0, 0, 0, at.shape[1] - count))
+        one = (torch.arange(at.shape[1], device=at.device) < count).to(at)[:, None]
         with torch.enable_grad():
             at = at.detach().requires_grad_()
             u, t, y, scores = self.relaxation.moves(square, at)
             total = self.relaxation.terms(m, u, t, y, one).sum() + (rows * scores).sum()
             (gradient,) = torch.autograd.grad(total, at)
-        return at.detach() + gradient / 2, [each.detach() for each in (u, t, y, scores)]
+        at = at.detach() + gradient / 2
+        at[:, :count] = self.relaxation.within_room(square, at[:, :count])
+        return at, [each.detach() for each in (u, t, y, scores)]
 
     def _true_gain(self, steps: int) -> Tensor:
         m = self.multipliers()
         m = m._replace(positive=m.positive[:, :1], negative=m.negative[:, :1])
         square, probe = self.relaxation.square(m), _unit(self.at[:, -1:])
         start = probe + _NOISE * _unit(signs(probe, probe.shape[2]) * self.free)
-        none = 0 * self.rows[:, :1]
-        gain = ritz_value(lambda v: self._ascended(m, square, v, none, 0)[0], start, steps)
+        gain = ritz_value(lambda v: self._ascended(m, square, v, 0)[0], start, steps)
         return gain[:, None].clamp(min=1e-6)
 
     def _regauge(self, change: Tensor, over: float) -> None:

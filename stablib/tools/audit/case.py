@@ -15,8 +15,9 @@ from stablib.experiments.store import chosen_folder, open_store
 from stablib.experiments.workers import choose_device
 from stablib.network.classifier import prepare
 from stablib.network.inputs import Box
+from stablib.network.units import checked_units
 from stablib.tools.audit.models import Normalised, Subject, load_subjects
-from stablib.tools.readers.options import Options
+from stablib.tools.readers.options import Options, first_few
 from stablib.tools.readers.samples import Samples, load_samples
 from stablib.training.runs import MLPRun
 
@@ -29,6 +30,7 @@ class Case:
     train: Samples | None
     box: Box
     notes: list[str]
+    units: Tensor | None = None  # of each feature
 
     @property
     def out_dir(self) -> Path:
@@ -41,7 +43,9 @@ class Case:
         if options.epsilon is None or math.isnan(options.epsilon):
             return None
         names = ("epsilon", "norm", "threshold")
-        return {"box": self.box} | {name: getattr(options, name) for name in names}
+        return {"box": self.box, "scale": self.units} | {
+            name: getattr(options, name) for name in names
+        }
 
     @property
     def scale(self) -> str:
@@ -87,7 +91,22 @@ def open_case(options: Options) -> Case:
     for subject in subjects:
         for part in parts:
             prepare(subject.model.to(device), part.x, box, options.threshold)
-    return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)))
+    units = _units(options, train or test, notes)
+    return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)), units)
+
+
+def _units(options: Options, samples: Samples, notes: list[str]) -> Tensor | None:
+    if options.units is None:
+        return None
+    names = samples.columns or [str(k + 1) for k in range(samples.x[0].numel())]
+    units = checked_units(options.units, samples.x, names)
+    assert units is not None
+    listed = [f"{name} = {unit:.3g}" for name, unit in zip(names, units.flatten(), strict=True)]
+    notes.append(
+        f"Distances and the attack's radius are in these units: {first_few(listed, 30)}. A feature "
+        "whose unit is 0 stays where it is."
+    )
+    return units
 
 
 def _demonstration(options: Options) -> Options:

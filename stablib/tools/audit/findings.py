@@ -1,9 +1,10 @@
 """The measurements of an audit, and the tables that the notebook shows."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,20 @@ from stablib.network.gradients import gradients_for
 from stablib.network.inputs import checked_labels
 from stablib.network.isolation import isolated
 from stablib.network.tracing import UnsupportedModel
+from stablib.network.units import REMEDY, MixedUnits
 from stablib.progress import working
+from stablib.schedule import ALLOWANCE, CutShort, planning_for, within
 from stablib.stability import Stability, measure_stability
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.models import Subject
 from stablib.tools.readers.samples import Samples
+
+# Without --seconds, certificates are planned by estimates, so that an audit repeats exactly and a
+# small CNN's takes about a minute.
+_PROOF_SECONDS, _ERROR_SECONDS, _PATIENT_ERROR_SECONDS = 15, 20, 120
+_LEAST_SECONDS = 0.01
+_MORE_TIME = "lower --limit, or allow more time with --seconds"
+_DOUBTS = (DoubtfulResult, CutShort, MixedUnits)
 
 
 @dataclass(frozen=True)
@@ -57,18 +67,43 @@ class Findings:
 @isolated
 def examine(case: Case, subject: Subject) -> Findings:
     """Make every measurement of the audit on one model."""
-    test, missing = case.test, []
+    is_patient = case.options.effort == "high"
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        planning_for(ALLOWANCE if is_patient else _PROOF_SECONDS),
+    ):
+        for category in _DOUBTS:
+            warnings.simplefilter("always", category)
+        findings = _examined(case, subject, _Clock(case.options.seconds))
+    told = [str(each.message) for each in caught if each.category in _DOUBTS]
+    told = [text.replace(REMEDY, "Pass --scale std, or --scale NAME=UNIT ...") for text in told]
+    return replace(findings, doubts=tuple(dict.fromkeys([*findings.doubts, *told])))
+
+
+class _Clock:
+    """Hands out shares of the time that is left, or None where there is no limit."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self.end = seconds and time.monotonic() + seconds
+
+    def share(self, part: float) -> float | None:
+        return self.end and max(_LEAST_SECONDS, part * (self.end - time.monotonic()))
+
+
+def _examined(case: Case, subject: Subject, clock: _Clock) -> Findings:
+    test, missing, options = case.test, [], case.options
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
-        setting: dict[str, Any] = {"box": case.box, "effort": case.options.effort}
-        found = measure_stability(
-            subject.model, test.x, test.y, threshold=case.options.threshold, **setting
+        x = pd.DataFrame(test.x.numpy(), columns=test.columns) if test.columns else test.x
+        setting: dict[str, Any] = {"box": case.box, "scale": case.units, "effort": options.effort}
+        setting |= {"threshold": options.threshold, "seconds": clock.share(0.5)}
+        found = measure_stability(subject.model, x, test.y, **setting)
+    with working(f"{subject.name}: attacks"):
+        errors, attacked = _errors(case, subject, found, clock)
+        margin = within(
+            clock.share(0.2), lambda: _attacked_margin(case, subject, case.train or test)
         )
-    with working(f"{subject.name}: attacks"), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", DoubtfulResult)
-        errors, attacked = _errors(case, subject, found)
-        gamma = _attacked_margin(case, subject, case.train or test)
+    gamma = math.nan if margin is None else margin
     doubts = [f"the upper bound may be too high: {doubt}" for doubt in found.doubts]
-    doubts += [str(each.message) for each in caught if each.category is DoubtfulResult]
     scores, numbers, certified = found.samples["margin"], {"errors": errors}, None
     numbers["margins"] = {
         f"score gap, percentile {k}": np.percentile(scores, k) for k in (1, 5, 50)
@@ -81,15 +116,18 @@ def examine(case: Case, subject: Subject) -> Findings:
             "the units of these features (--epsilon)."
         )
     numbers["norms"], numbers["certified"], bounds = {}, {}, list[Bound]()
-    with working(f"{subject.name}: norms and the certified error"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DoubtfulResult)  # those are among the doubts already
+    with working(f"{subject.name}: norms and the certified error"):
         absent = "Certificates, Lipschitz bounds, norm products and the ARC bound"
         try:
-            numbers["norms"] = _lipschitz_bounds(case, subject)
-            numbers["certified"], certified = _error_bracket(case, subject, found)
+            constants = within(clock.share(0.3), lambda: _lipschitz_bounds(case, subject))
+            numbers["norms"] = constants or {}
+            numbers["certified"], certified = _error_bracket(case, subject, found, clock)
             absent = "Norm products and the ARC bound"
-            products, bounds = _norms_and_bounds(case, subject, gamma)
+            norms = within(clock.share(1), lambda: _norms_and_bounds(case, subject, gamma))
+            products, bounds = norms or ({}, [])
             numbers["norms"] |= products
+            if None in (margin, constants, norms):
+                missing.append("Some of the margins and norms: the time ran out (--seconds).")
         except UnsupportedModel as refusal:
             missing.append(f"{absent}: {refusal}.")
     if bounds and not gamma > 0:
@@ -99,8 +137,12 @@ def examine(case: Case, subject: Subject) -> Findings:
     if found.reason and numbers["norms"]:
         missing.append(f"Certificates: {found.reason}.")
     if found.note:
-        advice = found.note.replace("pass fewer rows, or method='local'", "lower --limit")
+        advice = found.note.replace("pass fewer rows, or method='local'", _MORE_TIME)
         missing.append(f"The tightest certificate: {advice}.")
+    if found.cut_short:
+        missing.append(f"A tighter bracket: {found.cut_short}.")
+    if case.units is not None and case.threat:
+        missing.append("The ARC bound: it is stated for an attack in the features' own units.")
     if found.not_found:
         missing.append(
             f"A finite upper bound on S(f): no boundary point was found for {found.not_found} "
@@ -110,12 +152,13 @@ def examine(case: Case, subject: Subject) -> Findings:
         missing.append("Accuracy: the data has no labels.")
     if case.train is None:
         missing.append("The clean and robust gaps: no training data was given (--train-data).")
-    distinct = tuple(dict.fromkeys(doubts))
-    return Findings(subject.name, found, numbers, bounds, missing, distinct, attacked, certified)
+    return Findings(
+        subject.name, found, numbers, bounds, missing, tuple(doubts), attacked, certified
+    )
 
 
 def _errors(
-    case: Case, subject: Subject, found: Stability
+    case: Case, subject: Subject, found: Stability, clock: _Clock
 ) -> tuple[dict[str, float], ErrorShare | None]:
     """Return the table of errors in per cent, and the attack's share of the test samples."""
     threat, count = case.threat, len(case.test.x)
@@ -123,7 +166,9 @@ def _errors(
         if not threat:
             return {}, None
         predicted = torch.tensor(found.samples["predicted"].to_numpy())
-        changed = 100 * robust_error(subject.model, case.test.x, predicted, **threat)
+        changed = 100 * robust_error(
+            subject.model, case.test.x, predicted, seconds=clock.share(0.4), **threat
+        )
         return {"predictions changed by attack": changed}, ErrorShare(changed, count)
 
     def errors_on(part: Samples) -> dict[str, float]:
@@ -131,7 +176,9 @@ def _errors(
         classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
         shares = {"clean": float((classifier.labels(x).cpu() != part.y).double().mean())}
         if threat:
-            shares["robust"] = robust_error(subject.model, x, part.y, **threat)
+            shares["robust"] = robust_error(
+                subject.model, x, part.y, seconds=clock.share(0.3), **threat
+            )
         return {kind: 100 * share for kind, share in shares.items()}
 
     test, train = errors_on(case.test), errors_on(case.train) if case.train else {}
@@ -157,18 +204,20 @@ def _lipschitz_bounds(case: Case, subject: Subject) -> dict[str, float]:
 
 
 def _error_bracket(
-    case: Case, subject: Subject, found: Stability
+    case: Case, subject: Subject, found: Stability, clock: _Clock
 ) -> tuple[dict[str, float], ErrorShare | None]:
-    """Bracket the error on as many of the samples as can be certified in about two minutes."""
+    """Bracket the error on as many of the samples as can be certified in the time."""
     if not (threat := case.threat):
         return {}, None
-    count = affordable_rows(subject.model, case.test.x, threat["norm"], seconds=120)
+    planned = _PATIENT_ERROR_SECONDS if case.options.effort == "high" else _ERROR_SECONDS
+    count = affordable_rows(subject.model, case.test.x, threat["norm"], clock.share(0.5) or planned)
     predicted = torch.tensor(found.samples["predicted"].to_numpy())
     spread = torch.linspace(0, len(predicted) - 1, count).round().long()
     given = case.test.x[spread], (predicted if case.test.y is None else case.test.y)[spread]
-    least, most = (
-        100 * bound(subject.model, *given, **threat) for bound in (robust_error, certified_error)
-    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DoubtfulResult)  # those are among the doubts already
+        least = 100 * robust_error(subject.model, *given, seconds=clock.share(0.2), **threat)
+    most = 100 * certified_error(subject.model, *given, seconds=clock.share(0.85), **threat)
     table = {"samples": count, "witnessed: at least": least, "proven: at most": most}
     return table, ErrorShare(most, count)
 
@@ -181,7 +230,7 @@ def _norms_and_bounds(
     powers = {
         f"norm product, {k}": norms.log_product(k) / math.log(10) for k in ("frobenius", "1,inf")
     }
-    if not case.threat:
+    if not case.threat or case.units is not None:
         return powers, []
     setting: dict[str, Any] = {"n": part.total, "epsilon": case.options.epsilon, "p": p}
     ramp = norms.bounds(gamma=gamma, **setting)[:5] if gamma > 0 else []
@@ -232,6 +281,8 @@ def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
         if column in table:
             table[f"{column}_name"] = table[column].map(names).fillna("")
     table.insert(0, "sample", case.test.rows)
+    if case.test.columns and (moves := findings.stability.moves) is not None:
+        table = table.join(moves.add_prefix("move of "))
     if case.test.files:
         table.insert(1, "file", case.test.files)
     return table.assign(model=findings.name)

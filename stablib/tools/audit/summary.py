@@ -31,6 +31,10 @@ def witnessed(case: Case, each: Findings) -> list[str]:
         if math.isfinite(upper)
         else f"No other label was found for {each.stability.not_found} samples."
     ]
+    if case.test.columns and each.stability.search and each.stability.search.found.any():
+        most = each.stability.search.features.head(5).items()
+        shares = ", ".join(f"{name} ({part:.0%})" for name, part in most)
+        lines.append(f"The largest shares of the squared moves fall on {shares}.")
     if share:
         lines.append(
             f"{_threat(case)} at least {down(share.percent)}% of {share.samples} samples "
@@ -51,7 +55,7 @@ def reservations(each: Findings) -> list[str]:
         f"On {found.search.checked} samples, a search at high effort came "
         f"{found.search.nearer:.1%} nearer."
         if found.search and found.search.checked
-        else "The search was not checked against one at higher effort."
+        else "The search was not repeated at higher effort, which is done only on a sign of trouble."
     )
     return [f"{each.name}. {line}" for line in lines]
 

@@ -17,6 +17,7 @@ VERDICT_COLUMNS = [
     *("variant", "baseline", "width", "verdict", "evidence", "difference", "low", "high"),
     *("accuracy_difference", "fair", "note"),
 ]
+UNFINISHED = "the search was cut short, so allow more seconds"
 CLAIM = "The claim is that the variant has a larger class stability than the baseline."
 
 
@@ -124,6 +125,7 @@ def _shortfall(rows: pd.DataFrame) -> str:
             ~rows["fitted"],
             f"did not fit (training accuracy from {rows['train_accuracy'].min():.1%})",
         ),
+        (rows["remarks"].str.contains(UNFINISHED), "had too little time for the search"),
         (np.isinf(rows["upper"]), "have samples without a boundary point"),
     ):
         if lacking.any():

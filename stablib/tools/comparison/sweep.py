@@ -25,9 +25,10 @@ from stablib.files import digest
 from stablib.moved import formerly
 from stablib.network.inputs import checked_box
 from stablib.network.tracing import UnsupportedModel
+from stablib.schedule import check_seconds
 from stablib.stability import measure_stability
 from stablib.tools.comparison.data import own_data
-from stablib.tools.comparison.result import Comparison
+from stablib.tools.comparison.result import UNFINISHED, Comparison
 from stablib.training.data import DATASETS, Data, load_data
 from stablib.training.loop import accuracy
 from stablib.training.runs import VariantRun
@@ -63,6 +64,7 @@ def compare(
     store: str | Path | None = None,
     data_dir: str | Path | None = None,
     float64: bool = False,
+    seconds: float | None = None,
     **where: Any,
 ) -> Comparison:
     """Train every variant at every width and seed, and set each against the first.
@@ -77,6 +79,7 @@ def compare(
         fit: the training accuracy that a run must reach to count, unless it has its own target.
         tolerance: the most that mean test accuracies may differ in a fair comparison.
         reading: the audit's flags for a file, such as {"label_column": "species"}.
+        seconds: the time for all the brackets, shared evenly among the runs. Training is extra.
         where: `device`, `workers`, `executor`, `slurm` and `mixed_precision`, as in a notebook.
     """
     recipes = _checked(variants)
@@ -91,6 +94,7 @@ def compare(
         raise ValueError("points must be at least 1, and fit and tolerance shares from 0 to 1")
     check_norm(norm)
     check_method(method)
+    check_seconds(seconds)
     settings, notes = overridden(Settings(), where), list[str]()
     device_of(settings)  # an absent device fails here, before any work
     folder = chosen_folder(data_dir, "STABLIB_DATA", "data")
@@ -111,12 +115,12 @@ def compare(
         "norm": norm,
         "method": method,
     }
+    taken = Measurement(bracket, setting)
+    if seconds:
+        taken = Measurement(bracket_with, setting | {"seconds": seconds / len(runs)})
     own = (Measurement(measure),) if measure else ()
     place, given = open_store(store), None if is_named else loaded
-    jobs = [
-        Job(run, place, folder, Measurement(bracket, setting), further=own, given=given)
-        for run in runs
-    ]
+    jobs = [Job(run, place, folder, taken, further=own, given=given) for run in runs]
     perform_all(jobs, settings)
     table = pd.DataFrame(_row(run, job, fit) for run, job in zip(runs, jobs, strict=True))
     title = DATASETS[data].title if is_named else loaded.name
@@ -130,9 +134,14 @@ def compare(
 
 @formerly(positional=True)
 def bracket(model: nn.Module, data: Data, *, points: int, box: Any, norm: str, method: str) -> Rows:
+    """Call `bracket_with`. Stored results are known by this name and these arguments."""
+    return bracket_with(model, data, points, box=box, norm=norm, method=method)
+
+
+def bracket_with(model: nn.Module, data: Data, points: int, **setting: Any) -> Rows:
     """Take `compare`'s measurements, with paper A's co-stability and paper B's product."""
     x = data.test.head(points).x
-    found = measure_stability(model, x, box=box, norm=norm, method=method)
+    found = measure_stability(model, x, **setting)
     row: dict[str, Any] = {"lower": found.lower, "upper": found.upper}
     row |= {f"{name}_accuracy": accuracy(model, split) for name, split in data.splits.items()}
     with suppress(UnsupportedModel, ZeroDivisionError):
@@ -140,6 +149,8 @@ def bracket(model: nn.Module, data: Data, *, points: int, box: Any, norm: str, m
         row["co_stability"] = gap / lipschitz_bound(model, x.shape[1:])
         row["log10_norm_product"] = model_norms(model, x).log_product() / math.log(10)
     remarks = [*found.doubts, found.note, found.reason and f"not certified: {found.reason}"]
+    if found.search and found.search.is_unfinished:
+        remarks.append(UNFINISHED)
     if found.not_found:
         remarks.append(f"no boundary point was found for {found.not_found} samples")
     return [row | {"remarks": "; ".join(filter(None, remarks))}]

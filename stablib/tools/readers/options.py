@@ -20,6 +20,7 @@ def _fraction(value: Any) -> Any:
 
 
 Positive = Annotated[FiniteFloat, Field(gt=0), BeforeValidator(_fraction)]
+Unit = Annotated[FiniteFloat, Field(ge=0), BeforeValidator(_fraction)]
 Text = Annotated[str, BeforeValidator(str)]
 
 
@@ -57,12 +58,21 @@ class Options:
     encoding: str | None = None
     background: Literal["white", "black"] | None = None
     weights_key: Text | None = None
+    seconds: Positive | None = None
+    units: Literal["std"] | dict[Text, Unit] | None = None  # `scale`, where that is no divisor
 
 
 def read_options(values: Mapping[str, Any]) -> Options:
     """Check the audit's parameters, found among these variables."""
-    reject_unknown(injected_names(values), names_of(Options))
-    return overridden(Options(), values)
+    reject_unknown(injected_names(values), [name for name in names_of(Options) if name != "units"])
+    scale = values.get("scale")
+    given = [scale] if isinstance(scale, str) else scale
+    if isinstance(given, list | tuple) and all("=" in str(each) for each in given):
+        scale = {name: unit for name, _, unit in (each.rpartition("=") for each in given)}
+    elif isinstance(given, list | tuple) and len(given) == 1:
+        scale = given[0]
+    key = "units" if scale == "std" or isinstance(scale, Mapping) else "scale"
+    return overridden(Options(), {**values, "scale": None, key: scale})
 
 
 def first_few(names: Sequence[str], most: int = 8) -> str:

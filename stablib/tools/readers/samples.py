@@ -31,6 +31,7 @@ class Samples:
     files: list[str] | None
     class_names: list[str]
     picture: Shape | None
+    columns: list[str] | None = None  # of a table whose rows the model takes as they are
 
 
 @formerly(positional=True)
@@ -61,7 +62,8 @@ def load_samples(
             f"{len(source.rows)} of the {source.total} {split} samples were drawn at random."
         )
     y = None if labels is None else torch.from_numpy(labels[source.rows])
-    return Samples(x, y, source.rows, source.total, source.files, names, picture)
+    columns = source.columns if x.ndim == 2 and not picture else None
+    return Samples(x, y, source.rows, source.total, source.files, names, picture, columns)
 
 
 def _square(features: int) -> Shape | None:

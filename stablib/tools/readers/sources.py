@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Source:
     rows: np.ndarray
     total: int
     files: list[str] | None = None
+    columns: list[str] | None = None
 
 
 def read_source(
@@ -55,7 +56,9 @@ def read_source(
         raise ValueError(f"{name} is not a file, a folder or a data set ({', '.join(DATASETS)})")
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".txt", ".dat", ".data", ".xlsx", ".parquet"):
-        return _drawn(name, *read_spreadsheet(path, options, fits, notes), options)
+        columns: list[str] = []
+        table = read_spreadsheet(path, options, fits, notes, columns)
+        return replace(_drawn(name, *table, options), columns=columns)
     if suffix in (".npz", ".npy"):
         return _drawn(name, *_read_arrays(path, split, options, notes), options)
     if suffix in (".pt", ".pth", ".safetensors"):

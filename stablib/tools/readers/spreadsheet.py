@@ -15,11 +15,16 @@ TEXT_GROWTH = 32  # bytes of memory for each byte of a file, while its cells are
 
 
 def read_spreadsheet(
-    path: Path, options: Options, fits: Callable[[int], bool], notes: list[str]
+    path: Path,
+    options: Options,
+    fits: Callable[[int], bool],
+    notes: list[str],
+    names: list[str] | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the features (rows, columns), and the labels if there are any.
 
     `fits(k)` says whether the model takes k features, which helps to find the label column.
+    The features' names are added to `names`.
     """
     check_size(TEXT_GROWTH * path.stat().st_size, f"reading {path}", "Save fewer rows, or an .npz.")
     header, lines = header_and_rows(path, read_lines(path, options, notes), options, notes)
@@ -36,7 +41,9 @@ def read_spreadsheet(
     if label is not None:
         notes.append(f"The labels are column {header[label]!r} of {path.name}.")
     features = [column for column in columns if column != label]
-    order = first_few([header[column] for column in features])
+    names = [] if names is None else names
+    names += [header[column] for column in features]
+    order = first_few(names)
     notes.append(f"The model gets the features in the file's order: {order}.")
 
     every_cell = ((line, cells[column]) for line, cells in lines for column in features)

@@ -8,6 +8,7 @@ from pytest import approx
 from stablib.cli import main
 from stablib.tools.audit.case import open_case
 from stablib.tools.audit.findings import examine
+from stablib.tools.audit.summary import witnessed
 from stablib.tools.readers.options import Options, read_options
 
 NAMES = ["=1+1", "<script>$\\x$"]
@@ -100,3 +101,25 @@ def test_masked_gradients_are_doubted_and_a_table_gets_no_pixel_radius(tmp_path)
     page = (out / "index.html").read_text()
     assert "the gradient is masked by" in page and "how much nearer high effort came" in page
     assert "No attack was run" in page and "robust test error" not in page
+
+
+def test_units_by_column_name_and_a_limit_in_seconds(files):
+    table = pd.DataFrame(files * [1000, 1], columns=["salary", "age"]).assign(label=files[:, 0] < 0)
+    table.astype({"label": int}).to_csv("people.csv", index=False)
+    torch.save(lin().state_dict(), "good.pt")
+    given = {"model": "my net.py:line", "weights": "good.pt", "data": "people.csv", "epsilon": 1}
+
+    def audited(**flags):
+        case = open_case(read_options(given | flags))
+        return case, examine(case, case.subjects[0])
+
+    assert "--scale std" in audited()[1].doubts[0]
+    case, findings = audited(scale=["age=0", "salary=500"], seconds=60)
+    assert findings.stability.samples["lower"].tolist() == approx(2 * np.abs(files[:, 0]))
+    assert findings.attacked.percent == approx(100 * (np.abs(files[:, 0]) < 0.5).mean())
+    assert findings.certified.percent == approx(findings.attacked.percent) and not findings.doubts
+    assert "salary (100%)" in " ".join(witnessed(case, findings))
+    assert audited(scale="std")[0].units.tolist() == approx(table.std()[:2].tolist())
+    assert audited(scale=["1000"])[1].stability.lower == approx(np.abs(files[:, 0]).mean())
+    with pytest.raises(ValueError, match="no unit for"):
+        audited(scale="age=1")

@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stablib.attacks.efforts import PATIENT, STARTS, Effort, Start
+from stablib.attacks.crossing import SPARE, Crossing
+from stablib.attacks.efforts import PATIENT, STARTS, Start
 from stablib.attacks.projection import (
     NORMS,
-    distances,
     nearest_of,
     pull_needed,
     pulled,
 )
-from stablib.network.classifier import Classifier, margins, rival_scores
-from stablib.network.gradients import Gradients
-from stablib.network.inputs import Box, batches, clipped, held
+from stablib.network.classifier import rival_scores
+from stablib.network.inputs import clipped
 
 # A descent.
 FADING, _BLURRED = 0.04, 0.75  # the softness falls to the first share over the second of the steps
@@ -31,16 +30,11 @@ _MLP_PILOTS, _OTHER_PILOTS = 10, 5  # rows on which they are tried; an MLP's are
 _ARRIVED = 0.03  # a descent that ends farther from the boundary than this share has not settled
 STEADY = 0.8  # nor has one whose last gradient has a lower cosine with the average
 _SUSPICIOUS, _FEW_SUSPECTS = 0.1, 0.05  # a later start's gain, and a share of rows with such gains
-_LEAST_SCATTER = 0.3  # share of the best distance at which random points begin
 _SCATTERED_FEATURES = 12  # with more, a random point seldom lands in a small region
 # A walk. These shares of the radius fall with the square of the steps left, from bold to fine.
 _STRIDE, _LEAST_STRIDE = 0.5, 0.005  # of a step
 _RESIZING, _LEAST_RESIZING = 0.03, 0.0005  # of the ball
 _WALK_SOFTNESS, _SHARP = 0.15, 0.3  # the last share of a walk follows the true slopes
-# Crossing the boundary, and proving it.
-CROSSING_STEPS = 12  # each aims two or three times as far as the last
-_SPARE = 1.5  # times the clearance, so that a point which lands a little short still has it
-_BISECTIONS = 16  # about as many as float32 can resolve on a long line
 
 
 @dataclass(frozen=True)
@@ -61,16 +55,8 @@ class _Descent:
 
 
 @dataclass(frozen=True)
-class Search:
-    """All points here are flat rows, and a row of NaN stands for no point."""
-
-    classifier: Classifier
-    gradients: Gradients
-    box: Box
-    effort: Effort
-    generator: torch.Generator
-    shape: torch.Size
-    norm: str
+class Search(Crossing):
+    """The descents, and the order in which they are tried."""
 
     def nearest(self, x: Tensor, others: Tensor) -> Tensor:
         """Return the nearest point found for each row of x, both (rows, features).
@@ -86,7 +72,7 @@ class Search:
         softness = x.new_full((len(x),), self.effort.softness)
         reach = self._linear_distances(x, labels, classes, softness)
         descent = self._descend(x, x, labels, classes, reach=reach, softness=softness)
-        best = self._cross(x, labels, descent)
+        best = self._cross(x, labels, descent.points, descent.targets)
         has_arrived = self._distances(best, descent.points) < _ARRIVED * self._distances(best, x)
         is_unsettled = ~has_arrived | (descent.steadiness < STEADY)
         yield best, is_unsettled
@@ -159,7 +145,7 @@ class Search:
         reach = self._linear_distances(start, labels, classes, softness)
         reach = (reach / reach.amin(1, keepdim=True)).nan_to_num(1, 1).sqrt() * radius[:, None]
         found = self._descend(x, start, labels, classes, reach=reach, softness=softness)
-        return self._cross(x, labels, found).view(shape)
+        return self._cross(x, labels, found.points, found.targets).view(shape)
 
     def _shortlist(self, x: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
         """Pick the rival classes worth a gradient each. A low score alone does not rule one out."""
@@ -231,7 +217,7 @@ class Search:
         """
         targets, steps = self._ask_model(best)[1], self.effort.walk
         gradient = self.gradients.gap(best, labels, targets)[1]
-        clearance = _SPARE * self._clearance(best, gradient, labels)
+        clearance = SPARE * self._clearance(best, gradient, labels)
         points, found, least = best, best, self._distances(best, x)
         radius, momentum = least[:, None], torch.zeros_like(x)
         for step in range(steps):
@@ -258,67 +244,10 @@ class Search:
                 move = clipped(x + move, self.box) - x
                 move = radius * torch.nn.functional.normalize(move, eps=1e-30)
             points = self._rounded(clipped(x + move, self.box))
-        confirmed = self._is_across(found, labels, clearance / _SPARE)
+        confirmed = self._is_across(found, labels, clearance / SPARE)
         if self.gradients.steps:  # clearance is no help where rounding decides a step
             confirmed &= torch.cat([self._ask_model(point[None])[1] for point in found]) != labels
         return torch.where(confirmed[:, None], found, best)
-
-    def _cross(self, x: Tensor, labels: Tensor, descent: _Descent) -> Tensor:
-        """Carry each point just across the boundary, and have the model itself confirm it."""
-        best, points, targets = torch.full_like(x, math.nan), descent.points, descent.targets
-        gap, gradient = self.gradients.gap(points, labels, targets)
-        clearance = self._clearance(points, gradient, labels)
-        rows = torch.arange(len(x), device=x.device)
-        for attempt in range(CROSSING_STEPS):
-            # Aim past the boundary by a little, and by more after each miss.
-            beyond = _SPARE * clearance[rows] * 3**attempt + 0.1 * gap.abs() * 2**attempt
-            aim, normal, direction = self._normalised(gap + beyond, gradient)
-            pull = pull_needed(
-                points, points, aim, normal, box=self.box, guess=aim, direction=direction
-            )
-            pull = torch.minimum(pull, 8 * aim.abs())
-            way = normal if direction is None else direction
-            points = self._rounded(pulled(points, pull, way, self.box))
-            crossed = self._is_across(points, labels[rows], clearance[rows])
-            best[rows[crossed]] = points[crossed]
-            going = ~crossed & points.sum(1).isfinite()
-            rows, points = rows[going], points[going]
-            if len(rows) == 0:
-                break
-            gap, gradient = self.gradients.gap(points, labels[rows], targets[rows])
-        return best
-
-    def _clearance(self, points: Tensor, gradient: Tensor, labels: Tensor) -> Tensor:
-        """Return a score gap that rounding cannot undo, in whatever batch the point is put."""
-        eps = torch.finfo(points.dtype).eps
-        size = self.gradients.scores(points).gather(1, labels[:, None])[:, 0].abs()
-        sums = (gradient * points).abs_().sum(1)
-        if self.classifier.has_head:  # probabilities are rounded near a half
-            sums += 0.5
-        least = max(eps**2, torch.finfo(self.classifier.dtype).tiny) * gradient.norm(dim=1)
-        return 4 * (eps * (sums + size) + self.classifier.batch_noise * size) + least
-
-    def _is_across(self, points: Tensor, labels: Tensor, clearance: Tensor) -> Tensor:
-        scores, predicted = self._ask_model(points)
-        return (predicted != labels) & (margins(scores, labels) <= -clearance)
-
-    def _scattered(self, x: Tensor, labels: Tensor, best: Tensor) -> Tensor:
-        """Look all around each row, within its best distance, for a point with another label."""
-        radius, found = self._distances(best, x).nan_to_num(posinf=0), []
-        ways = self._noise(x.new_empty(self.effort.scatter, x.shape[1]))
-        ways /= self._distances(ways, 0 * ways)[:, None]
-        ways *= torch.linspace(_LEAST_SCATTER, 1 - _ARRIVED, len(ways)).to(x)[:, None]
-        for i in batches(x, per_row=ways.numel()):
-            points = self._rounded(clipped(x[i, None] + radius[i, None, None] * ways, self.box))
-            found.append(self._nearest_across(x[i], labels[i], points))
-        return torch.cat(found)
-
-    def _nearest_across(self, x: Tensor, labels: Tensor, points: Tensor) -> Tensor:
-        """Pick from each row's points, (rows, points, features), one that clearly differs."""
-        scores, predicted = self._ask_model(points.flatten(0, 1))
-        is_clear = margins(scores, predicted) > 1e-3 * scores.abs().amax(1)
-        is_across = is_clear.view(len(x), -1) & (predicted.view(len(x), -1) != labels[:, None])
-        return nearest_of(points.where(is_across[:, :, None], math.nan), x, self.norm)
 
     def _walked_back(self, x: Tensor, labels: Tensor, far: Tensor) -> Tensor:
         """Start from points with another label, which gradients did not lead to, and come back."""
@@ -333,63 +262,15 @@ class Search:
             found = self._descend(
                 x, best, labels, targets, reach=reach, softness=x.new_zeros(len(x))
             )
-            best = nearest_of(torch.stack([best, self._cross(x, labels, found)], 1), x, self.norm)
+            crossed = self._cross(x, labels, found.points, found.targets)
+            best = nearest_of(torch.stack([best, crossed], 1), x, self.norm)
         far[rows] = self._bisect(x, labels, best)
         return far
-
-    def _any_other_label(self, x: Tensor, labels: Tensor, batch: Tensor) -> Tensor:
-        """Find the nearest of the batch and of random points, near and far, with another label."""
-        spread = batch.abs().max().clamp(min=1e-3) * torch.logspace(-2, 3, 64, device=x.device)
-        centres = x[torch.arange(64, device=x.device) % len(x)]
-        noise = spread[:, None].to(x) * self._noise(centres)
-        pool = clipped(torch.cat([batch[:512], centres + noise, centres - noise]), self.box)
-        pool, free = self._rounded(pool), self.classifier.free
-        if free is not None:  # each row then has a pool of its own
-            parts = batches(x, per_row=pool.numel())
-            pools = ((i, pool.where(free, x[i, None])) for i in parts)
-            return torch.cat([self._nearest_across(x[i], labels[i], own) for i, own in pools])
-        scores, predicted = self._ask_model(pool)
-        clear = margins(scores, predicted) > 1e-3 * scores.abs().amax(1)
-        unusable = (predicted == labels[:, None]) | ~clear
-        length, index = torch.cdist(x, pool).masked_fill_(unusable, math.inf).min(1)
-        return pool[index].masked_fill_(length.isinf()[:, None], math.nan)
-
-    def _bisect(self, x: Tensor, labels: Tensor, far: Tensor) -> Tensor:
-        targets = self._ask_model(far)[1]
-        gradient = self.gradients.gap(far, labels, targets)[1]
-        near, clearance = x, self._clearance(far, gradient, labels)
-        for _ in range(_BISECTIONS):
-            middle = self._rounded((near + far) / 2)
-            across = self._is_across(middle, labels, clearance)[:, None]
-            near, far = torch.where(across, near, middle), torch.where(across, middle, far)
-        return far
-
-    def _ask_model(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return self.classifier.scores_and_labels(points.view(-1, *self.shape))
-
-    def _rounded(self, points: Tensor) -> Tensor:
-        """Round them as a half-precision model will."""
-        return points.to(self.classifier.dtype).to(points.dtype)
-
-    def _noise(self, like: Tensor) -> Tensor:
-        return held(torch.empty_like(like).normal_(generator=self.generator), self.classifier.free)
-
-    def _distances(self, points: Tensor, x: Tensor) -> Tensor:
-        return distances(points, x, self.norm)
 
     def _linear_distances(
         self, x: Tensor, labels: Tensor, classes: Tensor, softness: Tensor
     ) -> Tensor:
         return self.gradients.linear_distances(x, labels, classes, softness, NORMS[self.norm][1])
-
-    def _normalised(self, gap: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Scale a linear function to a normal of length 1 or 0. In l-infinity, add its signs."""
-        scale = gradient.norm(NORMS[self.norm][1], 1, keepdim=True).reciprocal_().nan_to_num_(0, 0)
-        return (
-            gap[:, None] * scale,
-            gradient * scale,
-            None if self.norm == "l2" else gradient.sign(),
-        )
 
 
 def _most_promising(owner: Tensor, reach: Tensor, rivals: int, slack: float) -> Tensor:

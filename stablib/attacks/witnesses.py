@@ -114,8 +114,8 @@ class Witnesses:
         if self.model is not setup.model:
             points = setup.confirmed(points)
         moves = points - setup.x
-        if setup.units is not None:
-            moves = (moves / setup.units.where(setup.units > 0, 1)).to(moves)
+        if setup.units is not None:  # in float64, or rounding could undercut an exact certificate
+            moves = (points.double() - setup.x.double()) / setup.units.where(setup.units > 0, 1)
         dtype = setup.model.dtype if isinstance(setup.model, Classifier) else points.dtype
         return distances(moves.flatten(1), moves.new_zeros(()), self.norm), points.to(dtype)
 

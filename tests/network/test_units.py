@@ -90,7 +90,7 @@ def test_a_table_keeps_its_names_and_is_warned_of_its_units():
     [
         ([RidgeClassifier()], True),
         ([MinMaxScaler(), LinearSVC()], True),
-        ([MLPClassifier((8, 8), max_iter=100, random_state=0)], True),
+        ([MLPClassifier((8, 8), learning_rate_init=0.02, random_state=1)], True),
         ([StandardScaler(), MLPClassifier((8,), "tanh", max_iter=100, random_state=0)], True),
         ([make_column_transformer((StandardScaler(), ["a", "c"])), LogisticRegression()], True),
         ([MinMaxScaler(clip=True), LinearSVC()], False),

@@ -55,7 +55,7 @@ def reservations(each: Findings) -> list[str]:
         f"On {found.search.checked} samples, a search at high effort came "
         f"{found.search.nearer:.1%} nearer."
         if found.search and found.search.checked
-        else "The search was not repeated at higher effort, which is done only on a sign of trouble."
+        else "The search was not repeated at higher effort, as only a sign of trouble prompts that."
     )
     return [f"{each.name}. {line}" for line in lines]
 

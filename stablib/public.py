@@ -52,10 +52,12 @@ PUBLIC = {
     "stablib.replication.study.regime_b": "constant_error COLLAPSE",
     "stablib.replication.study.predictors": "predictors correlations weakest_within",
     "stablib.replication.study.reference": "network test_images unavailable",
-    "stablib.tools.readers.options": "read_options",
+    "stablib.readers.options": "read_options",
     "stablib.tools.audit.case": "open_case",
     "stablib.tools.audit.findings": """
         examine per_class side_by_side sample_table write_samples chance_warning""",
     "stablib.tools.audit.figures": "accuracy_bands class_brackets least_stable",
-    "stablib.tools.audit.summary": "proven witnessed reservations down up",
+    "stablib.tools.audit.summary": "answer on_the_norms proven witnessed reservations down up",
+    "stablib.tools.audit.tables": "distances classes nearest_samples outcomes norms",
+    "stablib.tools.audit.origin": "origin",
 }

@@ -38,6 +38,7 @@ ADVICE = {
     **dict.fromkeys(("Knobs", "rise", "tuned_radii"), "use stablib.certificates.core.energy"),
     **dict.fromkeys(("Refine", "enclose"), "use stablib.certificates.core.ellipsoid.propagate"),
     **dict.fromkeys(("AUTO_BUDGET", "search_work"), "pass seconds to the measurement"),
+    "Lines": "a table is now read as a DataFrame",
     "ball_radius": "use stablib.certified_radius",
     "examined": "use stablib.network.setup.set_up",
     "consult": "it is now called prepare_function",
@@ -50,6 +51,7 @@ ADVICE = {
 AUTO_BUDGET = ALLOWANCE * PER_SECOND
 ACTIVATIONS = {name: (kind.function, kind.slopes) for name, kind in KINDS.items()}
 BENDS = {name: KINDS[name].bends for name in ("relu6", "hardtanh", "gelu", "silu")}
+Lines = list[tuple[int, list[str]]]
 Knobs = dict[int, tuple[Tensor, Tensor]]
 Refine = Callable[[int, Tensor, dict[int, Region]], tuple[Tensor, Tensor]]
 consult = prepare_function

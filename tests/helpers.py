@@ -1,11 +1,15 @@
 """Small models with known answers, and the exact distance for tiny ReLU networks."""
 
+import shutil
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise, product
 
 import numpy as np
+import pytest
 import torch
+from playwright.sync_api import sync_playwright
 from scipy.optimize import nnls
 from torch import nn
 
@@ -22,6 +26,14 @@ RUNS = [
     ATTACKED,
     replace(ATTACKED, mixed_precision=True),
 ]
+
+
+@contextmanager
+def browser():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
 
 
 def nine_samples():

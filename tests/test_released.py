@@ -111,7 +111,7 @@ from stablib.lab import plots, session
 from stablib.audit import options
 import stablib.report.overview.norms
 assert plots is stablib.display.plots and session.open_lab is open_lab
-assert options.Options.__module__ == "stablib.tools.readers.options"
+assert options.Options.__module__ == "stablib.readers.options"
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert pickle.loads(b"cstablib.specs\nMLPRun\n.").kind == "mlp"

@@ -30,6 +30,7 @@ _MLP_PILOTS, _OTHER_PILOTS = 10, 5  # rows on which they are tried; an MLP's are
 _ARRIVED = 0.03  # a descent that ends farther from the boundary than this share has not settled
 STEADY = 0.8  # nor has one whose last gradient has a lower cosine with the average
 _SUSPICIOUS, _FEW_SUSPECTS = 0.1, 0.05  # a later start's gain, and a share of rows with such gains
+_MANY_UNSETTLED = 0.25  # share of the rows; a few are usual after so short a descent
 _SCATTERED_FEATURES = 12  # with more, a random point seldom lands in a small region
 # A walk. These shares of the radius fall with the square of the steps left, from bold to fine.
 _STRIDE, _LEAST_STRIDE = 0.5, 0.005  # of a step
@@ -96,6 +97,8 @@ class Search(Crossing):
         # Where later starts did much better than the first, yet others might do better again.
         is_suspect = ~(self._distances(best, x) > (1 - _SUSPICIOUS) * first)
         is_suspect &= is_suspect.float().mean() > _FEW_SUSPECTS
+        if not self.effort.retries:  # so there were no later starts to tell
+            is_suspect |= is_unsettled & (is_unsettled.float().mean() > _MANY_UNSETTLED)
         yield best, is_suspect
         found = best[:, 0].isfinite().nonzero()[:, 0]
         if len(found) and self.effort.walk and (self.gradients.steps or self.norm == "linf"):

@@ -176,6 +176,16 @@ class DoubtfulResult(UserWarning):
     """An attack had poor gradients to follow, so the true robust error may be much higher."""
 
 
+class _Effort(NamedTuple):
+    steps: int
+    targets: int
+    restarts: int
+    seed: int
+
+
+_USUAL_EFFORT = _Effort(steps=30, targets=9, restarts=2, seed=0)
+
+
 def robust_error(
     model: nn.Module,
     x: Any,
@@ -209,21 +219,30 @@ def robust_error(
     if min(steps, targets, restarts) < 1:
         raise ValueError("steps, targets and restarts must each be at least 1")
     threat, effort = Threat(epsilon, norm, box), _Effort(steps, targets, restarts, seed)
+    reading = {"threshold": threshold, "scale": scale}
+    broken = broken_rows(model, x, y, threat, effort=effort, seconds=seconds, **reading)
+    return int(broken.sum()) / len(broken)
+
+
+def broken_rows(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    threat: Threat,
+    *,
+    effort: _Effort = _USUAL_EFFORT,
+    seconds: float | None = None,
+    **reading: Any,
+) -> Tensor:
+    """Mark the rows that `robust_error` counts. `reading` holds its `threshold` and `scale`."""
     with scheduled(seconds) as schedule:
         x, y = gathered(x, y)
-        read = functools.partial(set_up, x=x, box=box, threshold=threshold, scale=scale)
-        share, doubts = _robust_error(model, read, y, threat, effort=effort, schedule=schedule)
-    schedule.warn_if_cut_short("the robust error may be too low", stacklevel=3)
+        read = functools.partial(set_up, x=x, box=threat.box, **reading)
+        broken, doubts = _robust_error(model, read, y, threat, effort=effort, schedule=schedule)
+    schedule.warn_if_cut_short("the robust error may be too low")
     for doubt in doubts:
-        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=2)
-    return share
-
-
-class _Effort(NamedTuple):
-    steps: int
-    targets: int
-    restarts: int
-    seed: int
+        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=3)
+    return broken
 
 
 @isolated
@@ -235,7 +254,7 @@ def _robust_error(
     *,
     effort: _Effort,
     schedule: Schedule,
-) -> tuple[float, list[str]]:
+) -> tuple[Tensor, list[str]]:
     setup = read(model)
     classifier, x, y = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
     gradients = functools.cache(lambda: gradients_for(classifier, x))
@@ -282,7 +301,7 @@ def _robust_error(
         doubts[:] = [] if is_moot else gradient_doubts(gradients(), x[~broken])
 
     schedule.run(steps(), widths=lambda: (~broken).double())
-    return int(broken.sum()) / len(x), doubts
+    return broken, doubts
 
 
 def _descend(

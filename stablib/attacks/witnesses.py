@@ -31,6 +31,8 @@ FEW_FEATURES = 512  # up to here, labels often lead nearer to a step than its su
 # A check takes some twenty times a row's search, so these keep it near a tenth of a large call.
 _LEAST_CHECKED, _MOST_CHECKED, _ROWS_FOR_A_CHECK = 2, 8, 250
 _ROUGH_QUERIES = 200
+# With so few features, starts often end at different boundaries, and further ones cost little.
+_TINY, _TINY_RESTARTS = 32, 5
 Searcher = Callable[[Tensor, str], Tensor]  # from row numbers and an effort, to flat points
 
 
@@ -83,7 +85,7 @@ class Witnesses:
         self.is_searched = True
         if is_capped or self.effort == "high":
             return
-        if recheck and self.effort == "default" and self.is_suspect.any():
+        if recheck and self.is_suspect.any():
             suspects = rows[self.is_suspect]
             count = min(
                 len(suspects), _MOST_CHECKED, _LEAST_CHECKED + len(rows) // _ROWS_FOR_A_CHECK
@@ -145,6 +147,8 @@ class Witnesses:
         if effort == "default" and not gradients.is_shallow_mlp:
             # Through many layers the blur adds up and can mislead, so add a sharper start.
             plan = replace(GENERAL_DEFAULT, restarts=int(gradients.is_deep))
+        if effort == "default" and shape.numel() <= _TINY:
+            plan = replace(plan, restarts=_TINY_RESTARTS)
         search = Search(model, gradients, self.box, plan, self.generator, shape, self.norm)
         x, others = self.x[rows], torch.cat([self.starts[:256], self.x[:512]])
         for progress in search.improving(x, others):

@@ -33,7 +33,6 @@ _PASSES_A_STEP = 3  # of tuning: back to the input, and then the gradient of tha
 _ATTACK_STEPS = 15  # enough to break most rows that can be broken
 
 
-@isolated
 def certified_error(
     model: nn.Module,
     x: Any,
@@ -66,13 +65,29 @@ def certified_error(
     """
     if effort not in EFFORTS:
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
-    threat = Threat(epsilon, norm, box)
+    threat, reading = Threat(epsilon, norm, box), {"threshold": threshold, "scale": scale}
+    is_safe = safe_rows(model, x, y, threat, effort=effort, seconds=seconds, **reading)
+    return int((~is_safe).sum()) / len(is_safe)
+
+
+@isolated
+def safe_rows(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    threat: Threat,
+    *,
+    effort: str = "default",
+    seconds: float | None = None,
+    **reading: Any,
+) -> Tensor:
+    """Mark the rows that `certified_error` proves. `reading` holds its `threshold` and `scale`."""
     with scheduled(seconds) as schedule:
         x, y = gathered(x, y)
-        safety = _Safety(set_up(model, x, box, threshold, scale), y, threat)
+        safety = _Safety(set_up(model, x, threat.box, **reading), y, threat)
         schedule.run(safety.steps(schedule, effort), widths=safety.is_open.double)
-    schedule.warn_if_cut_short("the certified error may be far too high")
-    return int((~safety.is_safe).sum()) / len(safety.is_safe)
+    schedule.warn_if_cut_short("the certified error may be far too high", stacklevel=5)
+    return safety.is_safe
 
 
 class _Safety:

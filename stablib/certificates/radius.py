@@ -20,7 +20,7 @@ from stablib.moved import formerly
 from stablib.network.classifier import Classifier
 from stablib.network.inputs import Box
 from stablib.network.isolation import has_float64, isolated
-from stablib.network.layers import Conv
+from stablib.network.layers import Activation, Conv
 from stablib.network.setup import Setup, set_up
 from stablib.network.tracing import UnsupportedModel
 from stablib.schedule import STOPS, Schedule, Step, scheduled
@@ -229,7 +229,8 @@ class Radii:
             return
         sample = self.proof.points(rows[:_SAMPLE])
         can_relax, keep = is_relaxable(sample), self._keeper(name, known)
-        if is_semidefinite and not can_relax:
+        is_curved = any(isinstance(layer, Activation) for layer in self.proof.graph.layers)
+        if is_semidefinite and is_curved and not can_relax:
             raise UnsupportedModel("the semidefinite bound is for ReLUs alone; use method='local'")
         costs = budget.Costs.of(sample, schedule.is_timed)
 
@@ -242,7 +243,7 @@ class Radii:
             first = plan(1, self.light_tuning or is_semidefinite)
             self.note = first.note
             yield from self._planned(first, rows, keep)
-            if is_semidefinite:
+            if is_semidefinite and can_relax:
                 yield self._relaxed(rows, keep, lambda: math.inf, ROUNDS[0])
             return
         first, each = plan(_FIRST_SHARE, light_tuning=True), schedule.left() / len(rows)

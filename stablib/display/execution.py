@@ -45,7 +45,10 @@ def execute(
     Its figures and tables replace those that its last run left in the folder `files`.
     """
     if files:
-        for name in _exported_by(target):
+        listing = files / exports.UNDER_WAY
+        for name in _exported_by(target) + (
+            listing.read_text().split() if listing.exists() else []
+        ):
             (files / Path(name).name).unlink(missing_ok=True)
         environment = {**environment, exports.FOLDER: str(files)}
     say(f"running {source.name}")
@@ -70,6 +73,8 @@ def execute(
         ) from None
     notebook = tidied(nbformat.read(target, as_version=4))
     write_atomically(target, (nbformat.writes(notebook) + "\n").encode())
+    if files:
+        (files / exports.UNDER_WAY).unlink(missing_ok=True)
     say(f"finished {source.name} in {time.monotonic() - started:.0f} s")
 
 

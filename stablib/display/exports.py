@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from stablib.files import write_atomically
 
 FOLDER = "STABLIB_EXPORTS"  # `stablib run` and `stablib audit` set it for each notebook
+UNDER_WAY = ".under-way"  # lists the files of a run, which a killed notebook cannot do itself
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -26,7 +27,11 @@ def free_path(stem: str, suffix: str) -> Path | None:
     if not (folder := os.environ.get(FOLDER)):
         return None
     names = (f"{stem}-{k}" if k > 1 else stem for k in itertools.count(1))
-    return next(path for name in names if not (path := Path(folder, name + suffix)).exists())
+    path = next(path for name in names if not (path := Path(folder, name + suffix)).exists())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (path.parent / UNDER_WAY).open("a") as listing:
+        print(path.name, file=listing)
+    return path
 
 
 def write_pdf(path: Path, figure: Figure) -> None:

@@ -18,6 +18,7 @@ from stablib.display.exports import slug
 from stablib.progress import without_progress
 
 CELLS = files("stablib.display").joinpath("templates/cells.html.j2").read_text("utf-8")
+_SYMBOLS = files("stablib.display").joinpath("templates/symbols.md").read_text("utf-8")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Body:
     headings: list[Heading]
     figures: list[Caption]
     has_code: bool
+    prose: str = ""  # as Markdown
 
 
 def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bool = True) -> Body:
@@ -83,7 +85,24 @@ def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bo
                 output.metadata["caption"] = vars(figures[-1])
     exporter = HTMLExporter(template_name="basic", raw_template=CELLS, exclude_input=not code)
     exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
-    return Body(exporter.from_notebook_node(notebook)[0], headings, figures, code)
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    return Body(exporter.from_notebook_node(notebook)[0], headings, figures, code, prose)
+
+
+def symbols_in(prose: str) -> str:
+    """Return the table of symbols, cut to those that this Markdown uses; empty if there is none."""
+    formulas = " ".join(re.findall(r"\$+([^$]+)\$", prose))
+
+    def is_used(row: str) -> bool:
+        names = row.split("|")[1].strip()
+        symbols = (re.escape(symbol) for symbol in re.findall(r"\$(.+?)\$", names))
+        return names in prose or any(
+            re.search(rf"(?<![\w\\{{]){s}(?![a-z])", formulas) for s in symbols
+        )
+
+    head, rule, *rows = _SYMBOLS.splitlines()
+    used = [row for row in rows if is_used(row)]
+    return "\n".join([head, rule, *used]) if used else ""
 
 
 def markdown_to_html(source: str, heading: Callable[..., str] | None = None) -> str:

@@ -177,13 +177,16 @@ def bracketed(ours: float, low: float, high: float, form: str = "#.3g") -> str:
     return text.replace("-", "−").replace("nan", "undefined")
 
 
-def tabulate(table: pd.DataFrame, form: str = ".4g") -> None:
-    """Display every row and column of a table. Its text is escaped."""
+def tabulate(table: pd.DataFrame, form: str = ".4g", name: str | None = None) -> None:
+    """Display every row and column of a table. Its text is escaped.
+
+    Its download is called `name`, or else after its columns.
+    """
     options = {"index": False, "float_format": lambda v: digits(v, form), "na_rep": "undefined"}
     table = table.rename_axis(columns=None)  # a pivot's name would head an empty column
     with pd.option_context("display.max_colwidth", None):
         markup, text = table.to_html(border=0, **options), table.to_string(**options)
-    if path := exports.free_path("table", ".csv"):
+    if path := exports.free_path(exports.slug(name or " ".join(map(str, table))), ".csv"):
         exports.write_csv(path, table)
     metadata = {"stablib": {"file": path.name}} if path else {}
     display({"text/html": markup, "text/plain": text}, raw=True, metadata=metadata)
@@ -235,7 +238,14 @@ def verdicts(claims: Sequence[Claim]) -> None:
     tabulate(pd.DataFrame(map(row, claims)))
 
 
-def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "accuracy") -> None:
+def accuracy_band(
+    axes: Axes,
+    curves: pd.DataFrame,
+    title: str,
+    ylabel: str = "accuracy",
+    *,
+    proven: str = "certified",
+) -> None:
     """Draw the curves of `Stability.accuracy_curves`, and shade the unknown truth between."""
     radius, certified, attacked = (
         curves["radius"],
@@ -244,7 +254,7 @@ def accuracy_band(axes: Axes, curves: pd.DataFrame, title: str, ylabel: str = "a
     )
     axes.fill_between(radius, certified, attacked, color="0.9")
     axes.plot(radius, attacked, color=RED, label="attacked")
-    axes.plot(radius, certified, color=BLUE, label="certified")
+    axes.plot(radius, certified, color=BLUE, label=proven)
     axes.set(xlabel="$\\ell_2$ radius", ylabel=f"{ylabel} (%)", ylim=(-2, 102))
     axes.set_title(legible(title), parse_math=False)
     axes.legend()

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, KeysView, Mapping, ValuesView
 from contextlib import suppress
@@ -24,6 +25,8 @@ from stablib.files import digest
 from stablib.moved import stored_path
 
 PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
+# The public attributes of a library's object that are taken for its settings.
+_SETTING = (*PLAIN, list, tuple, dict, np.ndarray, torch.Tensor)
 BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 
 
@@ -78,7 +81,7 @@ def fingerprint(function: Any) -> str:
                 return [value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()]
             case np.ndarray():
                 return describe(value.tolist())
-            case SimpleNamespace():
+            case SimpleNamespace() | Namespace():
                 return describe(vars(value))
             case pd.DataFrame() | pd.Series():
                 return value.to_csv()
@@ -117,7 +120,10 @@ def fingerprint(function: Any) -> str:
                     [type(value), *(getattr(value, item.name) for item in fields(value))]
                 )
         module, name = (getattr(value, key, None) for key in ("__module__", "__qualname__"))
-        return [stored_path(module) if isinstance(module, str) else module, name]
+        known_as = [stored_path(module) if isinstance(module, str) else module, name]
+        own = {} if inspect.isroutine(value) else getattr(value, "__dict__", {})
+        shown = {k: v for k, v in own.items() if not k.startswith("_") and isinstance(v, _SETTING)}
+        return [*known_as, describe(shown)] if shown else known_as
 
     return digest(describe(function))
 

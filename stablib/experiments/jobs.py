@@ -23,7 +23,7 @@ from stablib.resuming import checkpointed
 from stablib.training.data import Data, load_data
 from stablib.training.loop import RECIPE_VERSION, layer_norms, start_training
 from stablib.training.models import count_parameters
-from stablib.training.runs import MLPRun, Run, VGGRun
+from stablib.training.runs import MLPRun, Run, VariantRun, VGGRun
 
 Rows = list[dict[str, Any]]
 # Shared between jobs, so that each subset is cut and fingerprinted once.
@@ -174,6 +174,7 @@ def _train(job: Job, device: torch.device) -> None:
 
 def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
     entry, run, data = job.entry, job.run, job.data
+    code_before = _users_code(run)
     trainer = start_training(run, replace(data, train=data.train.to(device)), job.compiled)
     norms = layer_norms(trainer.model, trainer.train.x[:2]) if isinstance(run, VGGRun) else {}
     if checkpoint := read_tensors(entry.checkpoint_file):
@@ -187,11 +188,18 @@ def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
             saved = time.monotonic()
     outcome = {"parameters": count_parameters(trainer.model), "history": trainer.history}
     outcome |= {"start": {"epoch": 0, **norms}} if norms else {}
+    outcome |= {"shares_state": True} if _users_code(run) != code_before else {}
     if trainer.diverged:
         say(f"{run}: diverged in epoch {len(trainer.history)}")
         return outcome | {"status": "diverged"}
     checksum = write_tensors(entry.weights_file, trainer.model.state_dict())
     return outcome | {"status": "done", "weights_sha256": checksum}
+
+
+def _users_code(run: Run) -> list[str]:
+    """These change in training if a variant keeps state where the next run will find it."""
+    parts = run.variant.parts.values() if isinstance(run, VariantRun) else ()
+    return [fingerprint(part) for part in parts]
 
 
 def _measure(job: Job, measurement: Measurement, device: torch.device) -> None:

@@ -62,16 +62,37 @@ def overridden(holder: T, values: Mapping[str, Any]) -> T:
     return replace(holder, **parsed)  # type: ignore[type-var]
 
 
+class _Decimal(yaml.SafeLoader):
+    """YAML itself reads 064 as octal, and 1:30 in base 60."""
+
+
+_Decimal.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda _, n: int(n.value) if n.value.lstrip("+-").isdigit() else n.value,
+)
+
+
+def fraction(value: Any) -> Any:
+    """Turn text such as "4/255" into a number, in a list too, and leave anything else alone."""
+    if isinstance(value, list | tuple):
+        return [fraction(item) for item in value]
+    if isinstance(value, str) and "/" in value:
+        with suppress(ValueError, ZeroDivisionError):
+            above, below = map(float, value.split("/"))
+            return above / below
+    return value
+
+
 def _parse(name: str, value: Any, kind: Any) -> Any:
-    """Accept what a command line delivers: "false", "1e-3", "[8, 8]", or one item for a list."""
+    """Accept what a command line delivers: "false", "4/255", "[8, 8]", or one item for a list."""
     adapter, readings = TypeAdapter(kind), [value]
     if isinstance(value, str):
         with suppress(yaml.YAMLError):
-            readings.append(yaml.safe_load(value))
+            readings.append(yaml.load(value, _Decimal))
     if not isinstance(readings[-1], list | tuple | dict):
         readings += [[readings[-1]]] if "tuple" in str(kind) else [str(value)]
     problem = "a truth value is not a number"
-    for reading in readings:
+    for reading in [*readings, *map(fraction, readings)]:
         items = reading if isinstance(reading, list | tuple) else [reading]
         if reading is None or ("bool" not in str(kind) and any(type(i) is bool for i in items)):
             continue

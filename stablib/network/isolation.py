@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -109,6 +111,22 @@ class _WithoutHistory(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def copied(value: T) -> T:
+    with _WithoutHistory():
+        return copy.deepcopy(value)
+
+
+def moved(model: nn.Module, device: torch.device) -> nn.Module:
+    """Do as `model.to` does, also for tensors that are plain attributes or in lists of them."""
+    for module in model.to(device).modules():
+        for name, value in vars(module).items():
+            if name not in ("_parameters", "_buffers") and any(
+                map(torch.is_tensor, tree_leaves(value))
+            ):
+                vars(module)[name] = tree_map_only(torch.Tensor, lambda t: t.to(device), value)
+    return model
+
+
 @functools.cache
 def processor() -> str:
     with suppress(OSError, IndexError):
@@ -126,8 +144,9 @@ def frozen_copy(model: nn.Module) -> nn.Module:
             f"the model must be a torch.nn.Module, not {type(model).__name__}. Only "
             "boundary_distance and measure_stability take other functions."
         )
-    with _WithoutHistory():
-        model = copy.deepcopy(model)
+    model = copied(model)
+    if any(map(is_lazy, model.parameters())):
+        raise ValueError("a lazy layer of the model has no weights yet; load or train them first")
     if not all(has_float64(t.device) for t in (*model.parameters(), *model.buffers())):
         model = model.cpu()  # proofs need float64, and so do the checks of a witness
     with suppress(NotImplementedError):  # an exported graph has its mode built in

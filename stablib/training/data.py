@@ -7,6 +7,7 @@ import io
 import pickle
 import socket
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,9 @@ class Facts(NamedTuple):
 DATASETS = {
     "mnist5k": Facts("MNIST-5k", (1, 28, 28), 10, 4000),
     "mnist": Facts("MNIST", (1, 28, 28), 10, 60_000, ("MNIST/raw/t10k-labels-idx1-ubyte",)),
+    "fashion_mnist": Facts(
+        "Fashion-MNIST", (1, 28, 28), 10, 60_000, ("FashionMNIST/raw/t10k-labels-idx1-ubyte",)
+    ),
     "cifar10": Facts("CIFAR-10", (3, 32, 32), 10, 50_000, ("cifar-10-batches-py",)),
     "cifar100": Facts("CIFAR-100", (3, 32, 32), 100, 50_000, ("cifar-100-python",)),
     "cifar100_subset": Facts(
@@ -44,6 +48,7 @@ DATASETS = {
 # The torchvision class of each download, and what it looks for in the data folder.
 DOWNLOADS = {
     "mnist": ("MNIST", "MNIST/raw/ with the four unpacked idx files"),
+    "fashion_mnist": ("FashionMNIST", "FashionMNIST/raw/ with the four unpacked idx files"),
     "cifar10": ("CIFAR10", "cifar-10-batches-py/, unpacked from cifar-10-python.tar.gz"),
     "cifar100": ("CIFAR100", "cifar-100-python/, unpacked from cifar-100-python.tar.gz"),
 }
@@ -87,6 +92,7 @@ class Data:
     train: Split
     test: Split
     classes: int
+    columns: tuple[Any, ...] | None = None  # the features' names, in a user's table
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -108,7 +114,11 @@ def load_data(
         side: pad images with zeros to this height and width.
         seed: draw the subset at random, instead of taking the first samples of each class.
     """
-    data = _whole(name, Path(folder))
+    return prepared(_whole(name, Path(folder)), n, side, seed)
+
+
+def prepared(data: Data, n: int | None, side: int | None, seed: int | None) -> Data:
+    """Cut and pad the data, as `load_data` says."""
     train, test = data.train, data.test
     if n is not None and n != len(train):
         rows = torch.arange(len(train), device="cpu")
@@ -116,13 +126,24 @@ def load_data(
             rows = torch.from_numpy(np.random.RandomState(seed).permutation(len(train)))
         rows = rows[balanced_rows(train.y[rows], n)]
         train = Split(train.x[rows], train.y[rows])
-    if side is not None and (border := (side - train.x.shape[-1]) // 2):
-        train, test = (Split(F.pad(s.x, [border] * 4), s.y) for s in (train, test))
+    if side is not None and any(border := padding(train.x.shape, side)):
+        train, test = (Split(F.pad(s.x, border), s.y) for s in (train, test))
     return replace(data, train=train, test=test)
 
 
+def padding(shape: Sequence[int], side: int) -> tuple[int, int, int, int]:
+    """Return the border (left, right, top, bottom) that brings an image up to this side."""
+    rows, columns = (max(0, side - size) for size in shape[-2:])
+    return columns // 2, columns - columns // 2, rows // 2, rows - rows // 2
+
+
+def is_own(name: str) -> bool:
+    """Say whether a data set's name is the path of a user's file or folder."""
+    return any(mark in name for mark in "./\\")
+
+
 def needs_download(name: str, folder: Path) -> bool:
-    files = DATASETS[name].files
+    files = () if is_own(name) else DATASETS[name].files
     return bool(files) and not any((folder / file).exists() for file in files)
 
 

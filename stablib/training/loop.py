@@ -1,11 +1,13 @@
 """One resumable training loop, for both papers and for every other `Variant`."""
 
 import functools
+import inspect
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from torch.optim.swa_utils import update_bn
 from stablib.attacks.within_radius import Threat, ascend
 from stablib.network.fast_layers import tuned_for_gradients
 from stablib.network.inputs import Box, batches
-from stablib.network.isolation import seeded
+from stablib.network.isolation import copied, seeded
 from stablib.network.layers import Conv, Dense
 from stablib.network.outputs import Logits, scores_in
 from stablib.network.tracing import UnsupportedModel, read_chain
@@ -63,6 +65,14 @@ class Trainer:
     @functools.cached_property
     def recipe(self) -> Variant:
         return self.run.recipe
+
+    @functools.cached_property
+    def criterion(self) -> Any:
+        """The objective or the loss. It may keep state, so each run has a copy of its own."""
+        given = self.recipe.objective or self.recipe.loss or F.cross_entropy
+        with suppress(TypeError):  # it holds an open file or the like
+            given = copied(given)
+        return given.to(self.train.x) if isinstance(given, nn.Module) else given
 
     def epochs(self) -> Iterator[dict[str, float]]:
         """Train to the end, pausing after each epoch with its line of the history."""
@@ -115,13 +125,15 @@ class Trainer:
 
         def loss() -> Tensor:
             with self._precision():
-                return (recipe.loss or F.cross_entropy)(scores_in(self.model(x)), y).mean()
+                if recipe.objective:  # it may switch the model's mode, or write into x
+                    return self.criterion(self.model.train(), x.clone(), y).mean()
+                return self.criterion(scores_in(self.model(x)), y).mean()
 
         if recipe.sam is not None:
             value = sam_backward(self.model, loss, recipe.sam, recipe.adaptive)
         else:
-            self.model.zero_grad()
             value = loss()
+            self.model.zero_grad()  # afterwards, since an objective's own attack may fill them
             value.backward()
         for optimiser in self.optimisers:
             optimiser.step()
@@ -156,6 +168,8 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        if isinstance(self.criterion, nn.Module):
+            tensors |= {f"loss/{k}": v for k, v in self.criterion.state_dict().items()}
         for i, optimiser in enumerate(self.optimisers):
             for index, slots in optimiser.state_dict()["state"].items():
                 for slot, value in slots.items():  # a user's optimiser may count in plain numbers
@@ -169,6 +183,8 @@ class Trainer:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
         self.model.load_state_dict(under("model/"))
+        if under("loss/"):
+            self.criterion.load_state_dict(under("loss/"))
         for i, optimiser in enumerate(self.optimisers):
             parameters = [p for group in optimiser.param_groups for p in group["params"]]
             state = {
@@ -200,8 +216,22 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
         else torch.optim.Adam(model.parameters(), run.lr)
     )
     optimisers = list(made) if isinstance(made, Sequence) else [made]
+    for optimiser in optimisers:
+        _check_optimiser(optimiser)
     are_pixels = bool(train.x.min() >= 0 and train.x.max() <= 1)
     return Trainer(run, train, model, optimisers, compiled, box=(0, 1) if are_pixels else None)
+
+
+def _check_optimiser(optimiser: Any) -> None:
+    name = type(optimiser).__name__
+    if not hasattr(optimiser, "param_groups"):
+        raise TypeError(
+            f"optimiser must return optimisers only, and {name} is none. To change the rate, pass "
+            "schedule=lambda epoch, epochs: factor."
+        )
+    closure = inspect.signature(optimiser.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise TypeError(f"optimisers that need a closure, as {name} does, are not supported")
 
 
 def norm_epochs(epochs: int) -> set[int]:

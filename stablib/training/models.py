@@ -8,6 +8,7 @@ from stablib.moved import formerly
 
 # Channels of each 3x3 convolution, in the five stages between poolings (Simonyan and Zisserman).
 VGG_CHANNELS = (64, 128, 256, 512, 512)
+VGG_SIDE = 32  # five poolings leave one pixel of it
 VGG_REPEATS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
 
 
@@ -54,8 +55,13 @@ def cnn(sample_shape: tuple[int, ...], width: int, depth: int, classes: int) -> 
     return nn.Sequential(*layers, *mlp(channels * rows * columns, width, 1, classes).children())
 
 
-def vgg(depth: int, width: float = 1.0, channels: int = 3, classes: int = 10) -> nn.Module:
-    """Paper B's network for 32x32 images, with every channel count multiplied by `width`."""
+def vgg(
+    depth: int, width: float = 1.0, channels: int = 3, classes: int = 10, *, cells: int = 1
+) -> nn.Module:
+    """Paper B's network, with every channel count multiplied by `width`.
+
+    It takes images that hold so many `cells` of 32x32 pixels.
+    """
     if depth not in VGG_REPEATS:
         raise ValueError(f"a VGG has depth 11, 13, 16 or 19, not {depth}")
     layers: list[nn.Module] = []
@@ -65,7 +71,7 @@ def vgg(depth: int, width: float = 1.0, channels: int = 3, classes: int = 10) ->
             layers += [nn.Conv2d(fan_in, channels, 3, padding=1), nn.BatchNorm2d(channels)]
             layers.append(nn.ReLU(inplace=True))
         layers.append(nn.MaxPool2d(2))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels, classes))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * cells, classes))
 
 
 def count_parameters(model: nn.Module) -> int:

@@ -126,8 +126,8 @@ def sam_backward(
     This is SAM (Foret et al.), or with `adaptive` ASAM (Kwon et al.), whose neighbourhood scales
     with each weight. BatchNorm's running statistics see the first of the two passes only.
     """
-    model.zero_grad()
     value = loss()
+    model.zero_grad()
     value.backward()
     with torch.no_grad():
         moving = [(p, p.grad) for p in model.parameters() if p.grad is not None]
@@ -136,8 +136,9 @@ def sam_backward(
         length = torch.stack([(scale * g).norm() for _, g, scale in scaled]).norm()
         for parameter, gradient, scale in scaled:
             parameter.addcmul_(scale**2 * gradient, rho / (length + 1e-12))
+    worst = loss()
     model.zero_grad()
-    loss().backward()
+    worst.backward()
     with torch.no_grad():
         for tensor, before in saved:
             tensor.copy_(before)

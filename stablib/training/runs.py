@@ -1,6 +1,5 @@
 """Everything that decides a trained model, as frozen values that key the run store."""
 
-import copy
 import functools
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -9,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from stablib.network.isolation import seeded
+from stablib.network.isolation import copied, seeded
 from stablib.network.outputs import scores_in
 from stablib.training import models
-from stablib.training.data import DATASETS
+from stablib.training.data import DATASETS, is_own, padding
 from stablib.training.optim import adam_and_muon
 from stablib.training.variant import Variant
 
@@ -41,7 +40,7 @@ class Run:
     draw_subset: bool = False  # the seed chooses the n samples too, instead of taking the first
 
     def __post_init__(self) -> None:
-        if self.dataset not in DATASETS and not isinstance(self, VariantRun):
+        if not (self.dataset in DATASETS or is_own(self.dataset) or isinstance(self, VariantRun)):
             raise ValueError(f"there is no data set {self.dataset!r}; choose from {list(DATASETS)}")
         self._require(depth=1, epochs=1, batch_size=2, seed=0)
         if self.float64 and self.mixed_precision:
@@ -153,7 +152,7 @@ class VGGRun(Run):
     """Paper B's recipe. The rate drops tenfold after half, and three quarters, of the epochs."""
 
     kind: ClassVar[str] = "vgg"
-    side: ClassVar[int | None] = 32
+    side: ClassVar[int | None] = models.VGG_SIDE
 
     depth: int = 11
     width: float = 1.0
@@ -228,7 +227,14 @@ class VGGRun(Run):
         return self.weight_decay / (1 - self.momentum) * rates
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
-        return models.vgg(self.depth, self.width, sample_shape[0], classes)
+        if len(sample_shape) != 3:
+            raise ValueError(f"a VGG takes (channels, rows, columns), and not {sample_shape}")
+        channels, rows, columns = sample_shape
+        cells = max(1, rows // models.VGG_SIDE) * max(1, columns // models.VGG_SIDE)
+        model = models.vgg(self.depth, self.width, channels, classes, cells=cells)
+        if any(border := padding(sample_shape, models.VGG_SIDE)):
+            return nn.Sequential(nn.ZeroPad2d(border), *model.children())
+        return model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,7 +265,7 @@ class VariantRun(Run):
         if not isinstance(model, nn.Module):
             raise TypeError(f"the variant built a {type(model).__name__}; return an nn.Module")
         # A copy, or layers that the function closes over would carry their training on.
-        model = copy.deepcopy(model).to("cpu", self.dtype).eval()
+        model = copied(model).to("cpu", self.dtype).eval()
         with torch.no_grad():  # this also gives lazy layers their weights
             scores = scores_in(model(torch.zeros(2, *sample_shape, dtype=self.dtype)))
         if (shape := tuple(getattr(scores, "shape", ()))) != (2, classes):

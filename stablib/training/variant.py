@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ class Variant:
     Attributes:
         model: `model(width, sample_shape, classes)` returns a module with a score for each class.
         loss: `loss(scores, labels)` returns a number. The default is the cross-entropy.
+        objective: `objective(model, x, labels)` returns a number, in place of `loss`. It can
+            penalise a gradient, or make an attack of its own.
         optimiser: `optimiser(model)` returns one, or a list. The default is Adam.
         schedule: `schedule(epoch, epochs)` multiplies every rate; epochs count from 0.
         epsilon: above 0, each batch is first attacked by PGD of this radius in l-infinity.
@@ -30,6 +32,7 @@ class Variant:
     model: Callable[[Any, tuple[int, ...], int], nn.Module]
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     _: KW_ONLY
+    objective: Callable[[nn.Module, Tensor, Tensor], Tensor] | None = None
     optimiser: Callable[[nn.Module], Optimizer | Sequence[Optimizer]] | None = None
     schedule: Callable[[int, int], float] | None = None
     epsilon: float = 0.0
@@ -49,11 +52,19 @@ class Variant:
                 "Variant(lambda width, sample_shape, classes: ...), and not a "
                 f"{type(self.model).__name__}"
             )
-        for name in ("loss", "optimiser", "schedule"):
+        for name in ("loss", "objective", "optimiser", "schedule"):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise TypeError(f"{name} must be a function, not a {type(value).__name__}")
+        if self.loss is not None and self.objective is not None:
+            raise ValueError("objective takes the place of loss; give only one of them")
         for name in ("epsilon", "step_size", "attack_steps", "sam"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")
         if self.target_accuracy is not None and not 0 < self.target_accuracy <= 1:
             raise ValueError(f"target_accuracy is a share in (0, 1], not {self.target_accuracy}")
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """What a run's key covers. An absent objective is left out, as stored keys lack it."""
+        parts = {item.name: getattr(self, item.name) for item in fields(self)}
+        return {k: v for k, v in parts.items() if k != "objective" or v is not None}

@@ -197,7 +197,7 @@ def test_a_nearer_boundary_behind_an_inactive_neuron():
         linear([[1, 0], [0, 1]], [1, -0.4]), nn.ReLU(), linear([[0, 0], [1, 20]], [4, 0])
     )
     found = boundary_distance(model, torch.zeros(1, 2), effort="default")
-    assert found.distance.item() == approx(11 / 401**0.5, rel=0.01) and found.nearer < 0.01
+    assert found.distance.item() == approx(11 / 401**0.5, rel=0.01) and not found.doubts
 
 
 # The best mean of both efforts of the first release and of DDN, on the same images.

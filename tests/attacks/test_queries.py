@@ -123,7 +123,8 @@ def test_a_small_region_is_reached_from_a_start():
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        (LinearSVC(), {}, r"\.predict"),
+        (LinearSVC(), {}, "not fitted"),
+        ("model.pkl", {}, r"\.predict"),
         (lambda x: x.sum(), {}, "for each sample"),
         (lambda x: np.random.randint(9, size=len(x)), {}, "randomness"),
         (lambda x: 5 + np.tanh(score(x)), {}, "threshold="),

@@ -99,9 +99,9 @@ def test_a_comparison_that_masks_nothing_raises_no_doubt():
 @pytest.mark.parametrize(
     "hide",
     [
-        lambda x: x.detach() + 0 * x,
+        lambda x: x.detach() + 0 * x.sin(),
         lambda x: torch.from_numpy(x.detach().numpy()),
-        lambda x: x.detach() + 1e-3 * (x - x.detach()).flip(1),
+        lambda x: x.detach() + 1e-3 * (x - x.detach()).sin().flip(1),
     ],
 )
 def test_a_gradient_that_cannot_be_mended_is_reported_and_done_without(hide):
@@ -114,6 +114,12 @@ def test_a_gradient_that_cannot_be_mended_is_reported_and_done_without(hide):
     with pytest.warns(DoubtfulResult, match="masked"):
         share = robust_error(behind(hide, layer), x, y, epsilon=0.15, box=None)
     assert share == approx((exact / 3 < 0.15).float().mean().item(), abs=0.051)
+
+
+def test_a_detach_that_can_be_read_hides_nothing():
+    layer, x = linear([[1, 2, 0], [0, 0, 0]], [-1.5, 0]), torch.rand(20, 3)
+    result = stablib.measure_stability(behind(lambda x: x.detach() + 0 * x, layer), x)
+    assert result.upper == approx(result.lower, rel=1e-3) and not result.doubts
 
 
 def test_pgd_follows_the_surrogate(pixels):

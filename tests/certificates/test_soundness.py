@@ -56,7 +56,7 @@ def check_ball(seed, box, scale, smooth=False):
 @pytest.fixture
 def no_attack(monkeypatch):
     """It would settle the rows that an unsound proof passes."""
-    monkeypatch.setattr("stablib.certificates.error._survivors", lambda *given: given[-1])
+    monkeypatch.setattr("stablib.certificates.error._Safety._survives", lambda _, rows: rows >= 0)
 
 
 @pytest.mark.slow

@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stablib
 from stablib import UnsupportedModel, boundary_distance, certified_radius, measure_stability
-from stablib.progress import counted
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 X = torch.tensor([[0.3, 0.5], [-0.1, 0.2], [0.01, 0.9], [-0.6, 0.1]])
@@ -252,8 +251,8 @@ def test_several_inputs_are_told_how_to_join(x):
         measure_stability(nn.Bilinear(2, 2, 3), x)
 
 
-def test_long_work_says_how_much_time_is_left(monkeypatch, capfd):
-    monkeypatch.setattr(counted, "__defaults__", (0,))
-    measure_stability(relu_net((2, 6, 3)), X)
+def test_long_work_says_what_it_is_doing(monkeypatch, capfd):
+    monkeypatch.setattr("stablib.schedule._FIRST_REPORT", 0.001)
+    measure_stability(relu_net((64, 64, 64, 3)), torch.rand(600, 64))
     lines = capfd.readouterr().err
-    assert re.search(r"searching: \d+% .* left", lines) and re.search(r"certifying: \d+%", lines)
+    assert re.search(r"s: the local bound, [1-9]\d* of 600 rows done, about \d+ s more", lines)

@@ -1,16 +1,27 @@
 """A notebook's parameters, checked and laid over its profile."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from stablib.experiments.settings import Settings, names_of, overridden, reject_unknown
-from stablib.replication.study.grids import ComplexityGrid, DataGrid, Grid, LawGrid, MLPGrid
+from stablib.progress import say
+from stablib.replication.study.datasets import facts_of
+from stablib.replication.study.grids import (
+    ComplexityGrid,
+    DataGrid,
+    Grid,
+    LawGrid,
+    MLPGrid,
+    VGGGrid,
+)
 from stablib.replication.study.parts import PARTS
 from stablib.replication.study.profiles import default_grid
 from stablib.replication.study.sweeps import planned_runs
-from stablib.training.data import DATASETS
-from stablib.training.runs import MLPRun
+from stablib.training.data import DATASETS, is_own
+from stablib.training.runs import MLPRun, VGGRun
 
 # These hold for every data set alike, since one table measures them all.
 UNIFORM = {
@@ -32,6 +43,10 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     settings = overridden(Settings(), values)
     reject_unknown(settings.only, list(PARTS), "part")
     grid = overridden(default_grid(notebook, settings.profile), values)
+    if isinstance(grid, VGGGrid):
+        grid = _with_own_paths(
+            _step_following(grid, default_grid(notebook, settings.profile), values)
+        )
     if isinstance(grid, DataGrid):
         grid = replace(grid, per_dataset=_exceptions(grid, "per_dataset", values))
     if isinstance(grid, MLPGrid) and values.get("widths") is not None:
@@ -47,17 +62,41 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
             grid = replace(grid, least_tau=0)  # a decay that the user chose is not raised
     images = [name for name, facts in DATASETS.items() if len(facts.shape) == 3]
     for name in (*getattr(grid, "datasets", ()), *getattr(grid, "per_dataset", ())):
-        if name not in images:
-            raise ValueError(f"there is no image data set {name!r}; choose from {images}")
+        if name not in images and not (is_own(name) and isinstance(grid, VGGGrid)):
+            raise ValueError(
+                f"there is no image data set {name!r}; choose from {images}. Notebooks 5 and 6 "
+                "also take the path of your own."
+            )
     if isinstance(grid, LawGrid) and grid.draws * max(grid.dimensions) > MOST_VALUES:
         raise ValueError(f"draws × dimensions may be at most {MOST_VALUES:,}; lower one of them")
-    for run in planned_runs(notebook, grid):  # building the runs checks each one
+    runs = planned_runs(notebook, grid)  # building the runs checks each one
+    if any(
+        isinstance(r, VGGRun) and r.attack_steps * r.step_size < 0.999 * r.epsilon for r in runs
+    ):
+        say("Warning: attack_steps × step_size is under epsilon, so training meets a weaker attack")
+    for run in runs:
         if isinstance(run, MLPRun) and (run.depth - 1) * run.width**2 > MOST_VALUES:
             raise ValueError(f"{run} has over {MOST_VALUES:,} weights; lower widths or depths")
-        if run.n is not None and not 2 <= run.n <= DATASETS[run.dataset].size:
-            size = DATASETS[run.dataset].size
+        size = math.inf if settings.redraw else facts_of(run.dataset).size
+        if run.n is not None and not 2 <= run.n <= size:
             raise ValueError(f"{run.dataset} allows 2 to {size} training samples, not {run.n}")
     return settings, grid
+
+
+def _step_following(grid: VGGGrid, default: Any, values: Mapping[str, Any]) -> VGGGrid:
+    """The profile's step would fall short of a larger ε, and train against a part of it."""
+    if values.get("step_size") is not None:
+        return grid
+    return replace(grid, step_size=default.step_size * (grid.epsilon / default.epsilon))
+
+
+def _with_own_paths(grid: VGGGrid) -> VGGGrid:
+    def marked(name: str) -> str:
+        is_folder = name not in DATASETS and not is_own(name) and Path(name).is_dir()
+        return f"./{name}" if is_folder else name
+
+    per_dataset = {marked(name): own for name, own in grid.per_dataset.items()}
+    return replace(grid, datasets=tuple(map(marked, grid.datasets)), per_dataset=per_dataset)
 
 
 def _proof_within_widths(grid: MLPGrid) -> MLPGrid:

@@ -18,6 +18,7 @@ from stablib.files import digest, read_json, write_json
 from stablib.progress import repeating
 from stablib.replication.lab.ledger import Ledger, open_ledger
 from stablib.replication.lab.parameters import parameter_names, resolve
+from stablib.replication.study.datasets import own_part
 from stablib.replication.study.grids import DataGrid, Grid, VGGGrid
 from stablib.replication.study.parts import wanted_runs
 from stablib.replication.study.sweeps import Sweep, history, planned
@@ -93,7 +94,8 @@ class Lab:
         return replace(run, mixed_precision=mixed, float64=float64)
 
     def job(self, run: Run, store: Store, measurement: Measurement | None = None) -> Job:
-        return Job(self.as_trained(run), store, self.data_dir, measurement, self.settings.compiled)
+        trained, compiled = self.as_trained(run), self.settings.compiled
+        return Job(trained, store, self.data_dir, measurement, compiled, given=own_part(run))
 
     def table(self, name: str, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
         """Save a result table and read it back. With `redraw`, only read it."""

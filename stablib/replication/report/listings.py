@@ -14,6 +14,7 @@ from stablib.experiments.jobs import Measurement
 from stablib.experiments.store import Store, open_store
 from stablib.progress import say
 from stablib.replication.lab.session import Lab
+from stablib.replication.study.datasets import facts_of
 from stablib.replication.study.parts import PARTS, obstacles, parts_of, wanted_runs
 from stablib.replication.study.sweeps import planned
 from stablib.replication.study.tables import SETTLED
@@ -97,7 +98,7 @@ def dry_run(labs: Sequence[Lab]) -> str:
 
 
 def measuring_seconds(run: Run, measurement: Measurement, device: torch.device) -> float:
-    given, facts = measurement.settings, DATASETS[run.dataset]
+    given, facts = measurement.settings, facts_of(run.dataset)
     points = min(given.get("points") or math.inf, run.n or facts.size)
     passes = points * PASSES.get(measurement.name, lambda _: 1)(given) + (run.n or facts.size)
     # A local certificate multiplies a few matrices of the layer's size, where a pass has a vector.
@@ -117,7 +118,7 @@ def _has_data(run: Run, lab: Lab) -> bool:
 
 
 def training_seconds(run: Run, device: torch.device) -> float:
-    facts = DATASETS[run.dataset]
+    facts = facts_of(run.dataset)
     steps = run.epochs * math.ceil((run.n or facts.size) / run.batch_size)
     # Settings that leave the cost of a step alone are blanked, so that runs share a timing.
     probe = replace(run, n=None, seed=0, epochs=1, dataset=_first_alike(run.dataset))
@@ -131,15 +132,16 @@ def training_seconds(run: Run, device: torch.device) -> float:
 
 
 def _first_alike(dataset: str) -> str:
-    return next(name for name, facts in DATASETS.items() if facts.shape == DATASETS[dataset].shape)
+    shape = facts_of(dataset).shape
+    return next((name for name, facts in DATASETS.items() if facts.shape == shape), dataset)
 
 
 @functools.cache
 def _step_seconds(run: Run, device: torch.device) -> float:
     """Real training steps on random pixels, so that nothing need be downloaded first."""
     say(f"timing {run}")
-    facts, generator = DATASETS[run.dataset], torch.Generator(device).manual_seed(0)
-    shape = (facts.shape[0], run.side, run.side) if run.side else facts.shape
+    facts, generator = facts_of(run.dataset), torch.Generator(device).manual_seed(0)
+    shape = (facts.shape[0], *(max(size, run.side or 0) for size in facts.shape[1:]))
     x = torch.rand(run.batch_size, *shape, generator=generator, device=device, dtype=run.dtype)
     batch = Split(x, torch.arange(run.batch_size, device=device) % facts.classes)
     trainer = start_training(run, Data(run.dataset, batch, batch, facts.classes))

@@ -45,8 +45,9 @@ def _any_generalises(rows: pd.DataFrame) -> pd.Series:
 
 
 def constant_error(rows: pd.DataFrame) -> pd.Series:
-    """Return the error of always naming one class. The test sets are balanced, or nearly."""
-    return 1 - 1 / rows["dataset"].map(_CLASSES)
+    """Return the error of always naming the commonest class of the test set."""
+    if_balanced = 1 - 1 / rows["dataset"].map(_CLASSES)  # as the known data sets are, or nearly
+    return if_balanced.fillna(rows.get("constant_error", 0))
 
 
 def _any_beats_a_constant(rows: pd.DataFrame) -> pd.Series:

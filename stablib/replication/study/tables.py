@@ -12,6 +12,7 @@ from stablib.experiments.jobs import Job, Measurement, Rows
 from stablib.experiments.store import Store
 from stablib.files import digest, read_json, write_atomically
 from stablib.progress import say
+from stablib.replication.study.datasets import facts_of
 from stablib.training.data import DATASETS
 from stablib.training.runs import NETWORKS, VGGRun
 
@@ -127,7 +128,7 @@ def stored_result(job: Job, source: Source) -> Rows:
 
 def _labels(job: Job) -> dict[str, Any]:
     run, train = job.run, job.data.train
-    labels = {"run": f"#{job.entry.key[:8]}", "dataset": DATASETS[run.dataset].title}
+    labels = {"run": f"#{job.entry.key[:8]}", "dataset": facts_of(run.dataset).title}
     sizes = {"n": len(train), "depth": run.depth, "width": run.width, "seed": run.seed}
     if isinstance(run, VGGRun):
         recipe = {"training": run.training, "weight_decay": run.weight_decay, "lr": run.lr}
@@ -136,6 +137,8 @@ def _labels(job: Job) -> dict[str, Any]:
         settings = run.settings()
         recipe = {"sharpness": settings["sharpness"]}
         recipe |= {"network": NETWORKS[settings["network"]]} if "network" in settings else {}
+    if job.given:  # its classes need not be balanced
+        sizes["constant_error"] = 1 - int(job.given.test.y.bincount().max()) / len(job.given.test)
     return labels | sizes | recipe | {"d": train.x[0].numel()}
 
 

@@ -15,10 +15,12 @@ from stablib.experiments.store import chosen_folder, open_store
 from stablib.experiments.workers import choose_device
 from stablib.network.classifier import prepare
 from stablib.network.inputs import Box
+from stablib.network.isolation import moved
 from stablib.network.units import checked_units
+from stablib.readers.options import WARNING, Options, first_few
+from stablib.readers.samples import Samples, load_samples
+from stablib.readers.splits import repeats
 from stablib.tools.audit.models import Normalised, Subject, load_subjects
-from stablib.tools.readers.options import Options, first_few
-from stablib.tools.readers.samples import Samples, load_samples
 from stablib.training.runs import MLPRun
 
 
@@ -31,6 +33,7 @@ class Case:
     box: Box
     notes: list[str]
     units: Tensor | None = None  # of each feature
+    asked: Options | None = None  # before the data decided any of them
 
     @property
     def out_dir(self) -> Path:
@@ -62,7 +65,7 @@ def open_case(options: Options) -> Case:
         options = _demonstration(options)
     if options.model is None or options.data is None:
         raise ValueError("an audit needs both a model and data; leave out both for a demonstration")
-    device, subjects = choose_device(options.device), load_subjects(options)
+    device, subjects, asked = choose_device(options.device), load_subjects(options), options
     notes = [note for subject in subjects for note in subject.notes]
     model, shape = subjects[0].model, subjects[0].shape
     reading: dict[str, Any] = {"shape": shape, "options": options, "notes": notes}
@@ -75,8 +78,18 @@ def open_case(options: Options) -> Case:
             raise ValueError(
                 "--data and --train-data name different classes; list them with --classes"
             )
-        if torch.equal(train.x, test.x):
-            notes.append("The training and test samples are the same, so the gaps mean nothing.")
+        if train.columns != test.columns and sorted(train.columns or ()) == sorted(
+            test.columns or ()
+        ):
+            raise ValueError(
+                "--data and --train-data have their columns in different orders; save both in the "
+                "order that the model takes"
+            )
+        if count := int(repeats(train.x, test.x).sum()):
+            notes.append(
+                f"{WARNING} {count} of the test samples are also training samples, so the gaps "
+                "are too small."
+            )
     parts = [test, train] if train else [test]
     box = _box(options, parts, notes)
     if options.epsilon is None:  # 8/255 means something for pixels only
@@ -90,9 +103,9 @@ def open_case(options: Options) -> Case:
         )
     for subject in subjects:
         for part in parts:
-            prepare(subject.model.to(device), part.x, box, options.threshold)
+            prepare(moved(subject.model, device), part.x, box, options.threshold)
     units = _units(options, train or test, notes)
-    return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)), units)
+    return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)), units, asked)
 
 
 def _units(options: Options, samples: Samples, notes: list[str]) -> Tensor | None:

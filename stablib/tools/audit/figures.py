@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from stablib.display import plots
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.findings import Findings
+from stablib.tools.audit.summary import up
 
 
 def class_brackets(table: pd.DataFrame) -> Figure:
@@ -17,7 +18,7 @@ def class_brackets(table: pd.DataFrame) -> Figure:
     position, upper = np.arange(len(table)), table["upper"].replace(np.inf, np.nan)
     axes.hlines(position, table["lower"], upper, color="0.8", linewidth=4)
     for side, name, colour in (
-        ("lower", "certified", plots.BLUE),
+        ("lower", "proven", plots.BLUE),
         ("upper", "attacked", plots.RED),
     ):
         values, errors = (table[c].replace(np.inf, np.nan) for c in (side, f"± {side}"))
@@ -30,13 +31,15 @@ def class_brackets(table: pd.DataFrame) -> Figure:
         ],
         parse_math=False,
     )
-    axes.set(xlabel="mean distance to the boundary", xlim=(0, None), ylim=(len(table) - 0.5, -0.5))
+    axes.set(
+        xlabel="mean ℓ2 distance to the boundary", xlim=(0, None), ylim=(len(table) - 0.5, -0.5)
+    )
     axes.legend()
     return figure
 
 
 def accuracy_bands(case: Case, findings: Sequence[Findings]) -> Figure:
-    """Draw each model's certified and attacked accuracy against the radius."""
+    """Draw each model's proven and attacked accuracy against the radius."""
     upper = np.concatenate([each.stability.samples["upper"] for each in findings])
     farthest = np.percentile(upper[np.isfinite(upper)], 99) if np.isfinite(upper).any() else 1.0
     columns = min(len(findings), 3)
@@ -44,7 +47,10 @@ def accuracy_bands(case: Case, findings: Sequence[Findings]) -> Figure:
     for ax, each in zip(axes, findings, strict=False):
         curves = each.stability.accuracy_curves(np.linspace(0, 1.05 * farthest, 300))
         share = "unchanged predictions" if case.test.y is None else "accuracy"
-        plots.accuracy_band(ax, curves, _short(each.name, most=40), share)
+        plots.accuracy_band(ax, curves, _short(each.name, most=40), share, proven="proven")
+        if case.threat and case.options.norm == "l2":
+            ax.axvline(case.threat["epsilon"], color="black", linestyle=":", label="ε")
+            ax.legend()
     for ax in axes[len(findings) :]:
         ax.set_visible(False)
     return figure
@@ -64,7 +70,7 @@ def least_stable(case: Case, findings: Findings, count: int = 6) -> Figure | Non
     titles = [
         (
             f"sample {case.test.rows[i]}\n{names[predicted]}",
-            f"{names[beyond]}\nat {distance:.2g}",
+            f"{names[beyond]}\nat {up(distance)} in ℓ2",
         )
         for i, predicted, beyond, distance in nearest[
             ["predicted", "boundary_class", "upper"]

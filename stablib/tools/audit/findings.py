@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
 from stablib.bounds.result import Bound, standard_error
-from stablib.certificates.error import affordable_rows, certified_error
 from stablib.certificates.lipschitz import METHODS, chain_bound
 from stablib.certificates.norms import model_norms
 from stablib.display.exports import write_csv
@@ -24,31 +22,30 @@ from stablib.network.isolation import isolated
 from stablib.network.tracing import UnsupportedModel
 from stablib.network.units import REMEDY, MixedUnits
 from stablib.progress import working
+from stablib.readers.samples import Samples
 from stablib.schedule import ALLOWANCE, CutShort, planning_for, within
 from stablib.stability import Stability, measure_stability
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.models import Subject
-from stablib.tools.readers.samples import Samples
+from stablib.tools.audit.outcomes import ATTACKED, PROVEN, WRONG, after_attack, after_proofs
 
 # Without --seconds, certificates are planned by estimates, so that an audit repeats exactly and a
 # small CNN's takes about a minute.
-_PROOF_SECONDS, _ERROR_SECONDS, _PATIENT_ERROR_SECONDS = 15, 20, 120
+_PROOF_SECONDS = 15
 _LEAST_SECONDS = 0.01
 _MORE_TIME = "lower --limit, or allow more time with --seconds"
 _DOUBTS = (DoubtfulResult, CutShort, MixedUnits)
 
 
 @dataclass(frozen=True)
-class ErrorShare:
-    """A bound on the robust error; without labels, on the share of predictions that can change."""
-
-    percent: float
-    samples: int
-
-
-@dataclass(frozen=True)
 class Findings:
-    """`numbers` holds labelled tables to show. `missing` says what is absent, and why."""
+    """What an audit found out about one model.
+
+    Attributes:
+        numbers: labelled tables. Those under "norms" are logarithms to base 10.
+        missing: what is absent, and why.
+        outcomes: of each sample within the attack's radius; None if there is no radius.
+    """
 
     name: str
     stability: Stability
@@ -56,8 +53,7 @@ class Findings:
     bounds: list[Bound]
     missing: list[str]
     doubts: tuple[str, ...] = ()
-    attacked: ErrorShare | None = None
-    certified: ErrorShare | None = None
+    outcomes: pd.Series | None = None
 
     @property
     def accuracy(self) -> float:
@@ -98,13 +94,16 @@ def _examined(case: Case, subject: Subject, clock: _Clock) -> Findings:
         setting |= {"threshold": options.threshold, "seconds": clock.share(0.5)}
         found = measure_stability(subject.model, x, test.y, **setting)
     with working(f"{subject.name}: attacks"):
-        errors, attacked = _errors(case, subject, found, clock)
+        outcomes = None
+        if case.threat:
+            outcomes = after_attack(case, subject.model, found, clock.share(0.3))
+        errors = _errors(case, subject, outcomes, clock)
         margin = within(
             clock.share(0.2), lambda: _attacked_margin(case, subject, case.train or test)
         )
     gamma = math.nan if margin is None else margin
     doubts = [f"the upper bound may be too high: {doubt}" for doubt in found.doubts]
-    scores, numbers, certified = found.samples["margin"], {"errors": errors}, None
+    scores, numbers = found.samples["margin"], {"errors": errors}
     numbers["margins"] = {
         f"score gap, percentile {k}": np.percentile(scores, k) for k in (1, 5, 50)
     }
@@ -121,7 +120,9 @@ def _examined(case: Case, subject: Subject, clock: _Clock) -> Findings:
         try:
             constants = within(clock.share(0.3), lambda: _lipschitz_bounds(case, subject))
             numbers["norms"] = constants or {}
-            numbers["certified"], certified = _error_bracket(case, subject, found, clock)
+            if outcomes is not None:
+                outcomes = after_proofs(case, subject.model, found, outcomes, clock.share(0.8))
+                numbers["certified"] = _error_bracket(outcomes)
             absent = "Norm products and the ARC bound"
             norms = within(clock.share(1), lambda: _norms_and_bounds(case, subject, gamma))
             products, bounds = norms or ({}, [])
@@ -152,40 +153,29 @@ def _examined(case: Case, subject: Subject, clock: _Clock) -> Findings:
         missing.append("Accuracy: the data has no labels.")
     if case.train is None:
         missing.append("The clean and robust gaps: no training data was given (--train-data).")
-    return Findings(
-        subject.name, found, numbers, bounds, missing, tuple(doubts), attacked, certified
-    )
+    return Findings(subject.name, found, numbers, bounds, missing, tuple(doubts), outcomes)
 
 
 def _errors(
-    case: Case, subject: Subject, found: Stability, clock: _Clock
-) -> tuple[dict[str, float], ErrorShare | None]:
-    """Return the table of errors in per cent, and the attack's share of the test samples."""
-    threat, count = case.threat, len(case.test.x)
+    case: Case, subject: Subject, outcomes: pd.Series | None, clock: _Clock
+) -> dict[str, float]:
+    """Return the table of errors, in per cent."""
+    robust = {} if outcomes is None else {"robust": 100 * outcomes.isin([WRONG, ATTACKED]).mean()}
     if case.test.y is None:
-        if not threat:
-            return {}, None
-        predicted = torch.tensor(found.samples["predicted"].to_numpy())
-        changed = 100 * robust_error(
-            subject.model, case.test.x, predicted, seconds=clock.share(0.4), **threat
-        )
-        return {"predictions changed by attack": changed}, ErrorShare(changed, count)
+        return {"predictions changed by attack": robust["robust"]} if robust else {}
 
-    def errors_on(part: Samples) -> dict[str, float]:
-        assert part.y is not None
+    def clean(part: Samples) -> float:
         classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
-        shares = {"clean": float((classifier.labels(x).cpu() != part.y).double().mean())}
-        if threat:
-            shares["robust"] = robust_error(
-                subject.model, x, part.y, seconds=clock.share(0.3), **threat
-            )
-        return {kind: 100 * share for kind, share in shares.items()}
+        return 100 * float((classifier.labels(x).cpu() != part.y).double().mean())
 
-    test, train = errors_on(case.test), errors_on(case.train) if case.train else {}
+    test, train = {"clean": clean(case.test)} | robust, {}
+    if case.train:
+        train["clean"], given = clean(case.train), (subject.model, case.train.x, case.train.y)
+        if case.threat:
+            train["robust"] = 100 * robust_error(*given, seconds=clock.share(0.3), **case.threat)
     table = {f"{kind} test error": error for kind, error in test.items()}
     table |= {f"{kind} training error": error for kind, error in train.items()}
-    table |= {f"{kind} gap": test[kind] - train[kind] for kind in train}
-    return table, ErrorShare(test["robust"], count) if threat else None
+    return table | {f"{kind} gap": test[kind] - train[kind] for kind in train}
 
 
 def _attacked_margin(case: Case, subject: Subject, part: Samples) -> float:
@@ -203,23 +193,9 @@ def _lipschitz_bounds(case: Case, subject: Subject) -> dict[str, float]:
     return {f"Lipschitz bound, {m}": math.log10(chain_bound(graph, m) or 1e-300) for m in METHODS}
 
 
-def _error_bracket(
-    case: Case, subject: Subject, found: Stability, clock: _Clock
-) -> tuple[dict[str, float], ErrorShare | None]:
-    """Bracket the error on as many of the samples as can be certified in the time."""
-    if not (threat := case.threat):
-        return {}, None
-    planned = _PATIENT_ERROR_SECONDS if case.options.effort == "high" else _ERROR_SECONDS
-    count = affordable_rows(subject.model, case.test.x, threat["norm"], clock.share(0.5) or planned)
-    predicted = torch.tensor(found.samples["predicted"].to_numpy())
-    spread = torch.linspace(0, len(predicted) - 1, count).round().long()
-    given = case.test.x[spread], (predicted if case.test.y is None else case.test.y)[spread]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DoubtfulResult)  # those are among the doubts already
-        least = 100 * robust_error(subject.model, *given, seconds=clock.share(0.2), **threat)
-    most = 100 * certified_error(subject.model, *given, seconds=clock.share(0.85), **threat)
-    table = {"samples": count, "witnessed: at least": least, "proven: at most": most}
-    return table, ErrorShare(most, count)
+def _error_bracket(outcomes: pd.Series) -> dict[str, float]:
+    least, most = 100 * outcomes.isin([WRONG, ATTACKED]).mean(), 100 * (outcomes != PROVEN).mean()
+    return {"samples": len(outcomes), "witnessed: at least": least, "proven: at most": most}
 
 
 def _norms_and_bounds(
@@ -281,6 +257,8 @@ def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
         if column in table:
             table[f"{column}_name"] = table[column].map(names).fillna("")
     table.insert(0, "sample", case.test.rows)
+    if findings.outcomes is not None:
+        table["outcome"] = findings.outcomes
     if case.test.columns and (moves := findings.stability.moves) is not None:
         table = table.join(moves.add_prefix("move of "))
     if case.test.files:

@@ -1,6 +1,5 @@
 """The models to audit: from a factory and weights, an exported program, or the run store."""
 
-import copy
 import importlib
 import importlib.util
 import os
@@ -18,8 +17,9 @@ from torch.export.passes import move_to_device_pass
 
 from stablib.experiments.store import open_store
 from stablib.experiments.workers import choose_device
-from stablib.tools.readers.options import Options
-from stablib.tools.readers.weights import archive_holds, load_weights, read_checkpoint
+from stablib.network.isolation import copied, isolated, seeded
+from stablib.readers.options import Options
+from stablib.readers.weights import archive_holds, load_weights, read_checkpoint
 from stablib.training.runs import run_from
 
 
@@ -45,7 +45,7 @@ def load_subjects(options: Options) -> list[Subject]:
         if source.startswith("run:"):
             subjects.append(_load_model(source, options))
             continue
-        model = copy.deepcopy(base.model)
+        model = copied(base.model)
         inner = model.program if isinstance(model, FixedBatch) else model
         notes = load_weights(
             inner, read_checkpoint(Path(source).expanduser()), name, options.weights_key
@@ -82,8 +82,7 @@ def _from_factory(source: str) -> nn.Module:
             choices = [k for k, v in vars(module).items() if callable(v) and not k.startswith("_")]
             raise AttributeError(f"there is no {name!r} among {', '.join(choices[-10:])}")
         factory = getattr(module, name)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+        with seeded(0):
             model = factory if isinstance(factory, nn.Module) else factory()
     except (Exception, SystemExit) as error:
         raise ValueError(
@@ -149,7 +148,7 @@ def _names_a_gpu(path: Path) -> bool:
     return False
 
 
-@torch.no_grad()
+@isolated
 def _takes_any_batch(model: nn.Module, example: Tensor, device: torch.device) -> bool:
     """Most graphs that were exported at one batch size never use that size."""
     size, *shape = example.shape

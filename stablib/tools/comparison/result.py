@@ -2,7 +2,6 @@
 
 import functools
 import html
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ VERDICT_COLUMNS = [
     *("variant", "baseline", "width", "verdict", "evidence", "difference", "low", "high"),
     *("accuracy_difference", "fair", "note"),
 ]
+_SUMMARISED = ["test_accuracy", "lower", "upper", "robust_error", "certified_error"]
 UNFINISHED = "the search was cut short, so allow more seconds"
 CLAIM = "The claim is that the variant has a larger class stability than the baseline."
 
@@ -37,6 +37,13 @@ class Comparison:
         pairs = self._pairs()
         rows = [_judged(*pair, 1 - 0.05 / len(pairs), self.tolerance) for pair in pairs]
         return pd.DataFrame(rows, columns=VERDICT_COLUMNS)
+
+    @functools.cached_property
+    def means(self) -> pd.DataFrame:
+        """Each variant's accuracy and brackets, as means over the seeds."""
+        columns = [name for name in _SUMMARISED if name in self.runs]
+        cells = self.runs.groupby(["variant", "width"], sort=False)[columns]
+        return cells.agg(lambda values: values.mean(skipna=False)).reset_index()
 
     @functools.cached_property
     def differences(self) -> pd.DataFrame:
@@ -66,7 +73,7 @@ class Comparison:
         )
 
     def plot(self) -> Any:
-        """Return the brackets, the accuracy and the co-stability, as a Matplotlib figure."""
+        """Return the brackets, and stability against accuracy, as a Matplotlib figure."""
         from stablib.tools.comparison.figure import drawn
 
         return drawn(self.runs, self.scale)
@@ -76,55 +83,78 @@ class Comparison:
         first = self.runs["variant"].iloc[0]
         return [(cells[first, w], rows) for (name, w), rows in cells.items() if name != first]
 
-    def _shown(self) -> tuple[pd.DataFrame, list[str]]:
+    def _shown(self) -> tuple[list[pd.DataFrame], list[str]]:
         failed = self.runs[self.runs["problem"] != ""].drop_duplicates(["variant", "problem"])
-        lines = [CLAIM, self.scale, *self.notes]
+        lines = [self.scale, *self.notes]
         lines += [f"{row.variant}: {row.problem}" for row in failed.itertuples()]
-        return (self.verdicts, lines) if len(self.verdicts) else (self.runs, lines[1:])
+        if len(self.verdicts):
+            return [self.verdicts, self.means], [CLAIM, *lines]
+        return [self.runs], lines
 
     def __repr__(self) -> str:
-        table, lines = self._shown()
-        return "\n".join([table.to_string(index=False, float_format="{:#.3g}".format), *lines])
+        tables, lines = self._shown()
+        texts = [table.to_string(index=False, float_format="{:#.3g}".format) for table in tables]
+        return "\n\n".join([*texts, "\n".join(lines)])
 
     def _repr_html_(self) -> str:
-        table, lines = self._shown()
+        tables, lines = self._shown()
         with pd.option_context("display.max_colwidth", None):
-            markup = table.to_html(index=False, float_format="{:#.3g}".format, border=0)
-        return markup + "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+            parts = [
+                t.to_html(index=False, float_format="{:#.3g}".format, border=0) for t in tables
+            ]
+        return "".join([*parts, *(f"<p>{html.escape(line)}</p>" for line in lines)])
 
 
 def _judged(base: pd.DataFrame, mine: pd.DataFrame, level: float, tolerance: float) -> list[Any]:
     difference, low, high = seed_interval(mine["upper"] - base["upper"], level)
     accuracy = (mine["test_accuracy"] - base["test_accuracy"]).mean()
-    reasons = [reason for rows in (base, mine) if (reason := _shortfall(rows))]
-    if abs(accuracy) > tolerance + 1e-12:
-        reasons.append(f"unfair: the test accuracies differ by {100 * abs(accuracy):.1f} points")
-    verdict, evidence = "not tested" if reasons else verdict_of(low, high), ""
+    is_fair = bool(abs(accuracy) <= tolerance + 1e-12)
+    notes = list(dict.fromkeys(filter(None, map(_shortfall, (base, mine)))))
+    verdict, evidence = "not tested" if notes else verdict_of(low, high), ""
     if verdict in ("supported", "contradicted"):
         larger, smaller = (mine, base) if verdict == "supported" else (base, mine)
         parted = seed_interval(larger["lower"] - smaller["upper"], level)[1] > 0
         evidence = "proven" if parted else "witnessed"
-    remarks = [
-        f"{r.variant}: {r.remarks}" for r in pd.concat([base, mine]).itertuples() if r.remarks
-    ]
-    remarks = list({text.partition(": ")[0]: text for text in remarks}.values())
+        if not is_fair and difference * accuracy < 0:
+            verdict = "trade-off"
+    if verdict != "not tested":
+        if not is_fair:
+            notes.append(
+                f"stability {difference:+#.3g}, test accuracy {100 * accuracy:+.1f} points"
+            )
+        notes += _on_the_robust_error(base, mine, difference, level)
     if len(mine) < 2:
-        remarks.insert(0, "one seed gives no interval")
-    note = "; ".join([*reasons, *remarks])
+        notes.append("one seed gives no interval")
+    remarked = pd.concat([base, mine]).query("remarks != ''").drop_duplicates("variant")
+    notes += [f"{row.variant}: {row.remarks}" for row in remarked.itertuples()]
     names = mine["variant"].iloc[0], base["variant"].iloc[0], mine["width"].iloc[0]
-    fair = not math.isnan(accuracy) and abs(accuracy) <= tolerance + 1e-12
-    return [*names, verdict, evidence, difference, low, high, accuracy, fair, note]
+    return [*names, verdict, evidence, difference, low, high, accuracy, is_fair, "; ".join(notes)]
+
+
+def _on_the_robust_error(
+    base: pd.DataFrame, mine: pd.DataFrame, gain: float, level: float
+) -> list[str]:
+    """Stability ignores the labels and counts far samples in full, so the two can disagree."""
+    if "robust_error" not in mine:
+        return []
+    change, low, high = seed_interval(100 * (mine["robust_error"] - base["robust_error"]), level)
+    text = f"robust error {change:+.1f} points" + (
+        f" [{low:+.1f}, {high:+.1f}]" if low < high else ""
+    )
+    return [f"{text}, which ranks them the other way" if change * gain > 0 else text]
 
 
 def _shortfall(rows: pd.DataFrame) -> str:
     """One seed is enough, since keeping only the others would select on the outcome."""
+    met = pd.Series(True, rows.index)  # for a table of runs that lacks a column
+    if not rows.get("unseen", met).all():
+        return "every test sample is also a training sample"
+    lowest = rows["train_accuracy"].min()
     for lacking, what in (
         (rows["status"] == "diverged", "diverged"),
         (rows["upper"].isna(), "failed"),
-        (
-            ~rows["fitted"],
-            f"did not fit (training accuracy from {rows['train_accuracy'].min():.1%})",
-        ),
+        (~rows["fitted"], f"did not fit (training accuracy from {lowest:.1%}; `fit` sets the bar)"),
+        (~rows.get("beats_constant", met), "do no better than a model that predicts one class"),
         (rows["remarks"].str.contains(UNFINISHED), "had too little time for the search"),
         (np.isinf(rows["upper"]), "have samples without a boundary point"),
     ):

@@ -1,18 +1,21 @@
 """`compare`: from variants and data to stored runs and their measurements."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from itertools import product
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
-from stablib.attacks.projection import check_norm
+from stablib.attacks.efforts import EFFORTS
+from stablib.attacks.within_radius import DoubtfulResult, Threat, robust_error
+from stablib.certificates.error import certified_error
 from stablib.certificates.lipschitz import lipschitz_bound
 from stablib.certificates.norms import model_norms
 from stablib.certificates.radius import check_method
@@ -23,11 +26,14 @@ from stablib.experiments.settings import Settings, overridden
 from stablib.experiments.store import chosen_folder, open_store
 from stablib.files import digest
 from stablib.moved import formerly
-from stablib.network.inputs import checked_box
+from stablib.network.inputs import as_tensor, checked_box
 from stablib.network.tracing import UnsupportedModel
-from stablib.schedule import check_seconds
+from stablib.network.units import MixedUnits, checked_units
+from stablib.progress import say
+from stablib.readers.options import WARNING
+from stablib.readers.splits import in_keywords, own_data, repeats
+from stablib.schedule import CutShort, check_seconds
 from stablib.stability import measure_stability
-from stablib.tools.comparison.data import own_data
 from stablib.tools.comparison.result import UNFINISHED, Comparison
 from stablib.training.data import DATASETS, Data, load_data
 from stablib.training.loop import accuracy
@@ -35,13 +41,10 @@ from stablib.training.runs import VariantRun
 from stablib.training.variant import Variant
 
 MEASURED = (
-    "lower",
-    "upper",
-    "test_accuracy",
-    "train_accuracy",
-    "co_stability",
-    "log10_norm_product",
+    *("lower", "upper", "test_accuracy", "train_accuracy"),
+    *("co_stability", "log10_norm_product"),
 )
+_ERRORS = ("robust_error", "certified_error")
 
 
 def compare(
@@ -55,7 +58,7 @@ def compare(
     lr: float = 1e-3,
     points: int = 100,
     box: tuple[float, float] | None = None,
-    norm: str = "l2",
+    norm: str | None = None,
     method: str = "auto",
     measure: Callable[[nn.Module, Data], Any] | None = None,
     fit: float = 0.9,
@@ -65,6 +68,9 @@ def compare(
     data_dir: str | Path | None = None,
     float64: bool = False,
     seconds: float | None = None,
+    epsilon: float | None = None,
+    effort: str = "default",
+    scale: Any = None,
     **where: Any,
 ) -> Comparison:
     """Train every variant at every width and seed, and set each against the first.
@@ -74,10 +80,13 @@ def compare(
         data: a data set's name, a path that the audit reads, a Dataset or (x, y); or a pair of
             those, for training and test. Without a test part, a fifth of each class becomes one.
         lr: of Adam, for the variants that bring no optimiser.
-        points: test points to bracket. `box`, `norm` and `method` are as in `measure_stability`.
+        points: test points to bracket.
+        box, method, effort, scale: as in `measure_stability`. "std" is that of the training part.
+        epsilon: also bracket the robust error at this radius.
+        norm: "l2" or "linf". Without it, distances are in l2 and epsilon is in l-infinity.
         measure: `measure(model, data)` returns a number, or a dict of them, for further columns.
         fit: the training accuracy that a run must reach to count, unless it has its own target.
-        tolerance: the most that mean test accuracies may differ in a fair comparison.
+        tolerance: the most that mean test accuracies may differ and still count as equal.
         reading: the audit's flags for a file, such as {"label_column": "species"}.
         seconds: the time for all the brackets, shared evenly among the runs. Training is extra.
         where: `device`, `workers`, `executor`, `slurm` and `mixed_precision`, as in a notebook.
@@ -92,7 +101,9 @@ def compare(
         )
     if points < 1 or not (0 <= fit <= 1 and 0 <= tolerance <= 1):
         raise ValueError("points must be at least 1, and fit and tolerance shares from 0 to 1")
-    check_norm(norm)
+    if effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
+    Threat(epsilon if epsilon is not None else 0, norm or "linf")  # checks them
     check_method(method)
     check_seconds(seconds)
     settings, notes = overridden(Settings(), where), list[str]()
@@ -101,6 +112,7 @@ def compare(
     is_named = isinstance(data, str) and data in DATASETS and not Path(data).is_file()
     loaded = load_data(data, folder) if is_named else own_data(data, reading or {}, notes)
     checked_box(box, loaded.test.x)
+    units = _units(scale, loaded, notes)
     shared: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr}
     shared |= {"float64": float64, "mixed_precision": bool(settings.mixed_precision)}
     shared["dataset"] = data if is_named else ""
@@ -109,27 +121,35 @@ def compare(
         VariantRun(name=name, variant=recipes[name], code=codes[name], width=w, seed=s, **shared)
         for w, s, name in product(widths, seeds, recipes)
     ]
-    setting = {
-        "points": points,
-        "box": box and list(map(float, box)),
-        "norm": norm,
-        "method": method,
-    }
-    taken = Measurement(bracket, setting)
-    if seconds:
-        taken = Measurement(bracket_with, setting | {"seconds": seconds / len(runs)})
+    limits = None if box is None else [as_tensor(each, torch.float64).tolist() for each in box]
+    setting = {"points": points, "box": limits, "norm": norm or "l2", "method": method}
+    further = {"scale": units, "effort": None if effort == "default" else effort}
+    further |= {"seconds": seconds and seconds / len(runs)}
+    further |= {"threat": None if epsilon is None else [epsilon, norm or "linf"]}
+    further = {name: value for name, value in further.items() if value is not None}
+    taken = Measurement(bracket_with if further else bracket, setting | further)
     own = (Measurement(measure),) if measure else ()
     place, given = open_store(store), None if is_named else loaded
     jobs = [Job(run, place, folder, taken, further=own, given=given) for run in runs]
+    notes = [in_keywords(note) if note.startswith(WARNING) else note for note in notes]
+    for note in (note for note in notes if note.startswith(WARNING)):
+        say(note)
     perform_all(jobs, settings)
     table = pd.DataFrame(_row(run, job, fit) for run, job in zip(runs, jobs, strict=True))
+    for column in _ERRORS if epsilon is not None else ():
+        table[column] = table.get(column, math.nan)
+    # Always naming the commonest class gets this far.
+    constant = int(loaded.test.y.bincount().max()) / len(loaded.test)
+    table["beats_constant"] = table["test_accuracy"] > constant
+    table["unseen"] = is_named or not repeats(loaded.train.x, loaded.test.x).all().item()
     title = DATASETS[data].title if is_named else loaded.name
-    scale = (
+    errors = "" if epsilon is None else f", and attacked within {epsilon:g} in {norm or 'linf'}"
+    described = (
         f"{title}: {len(loaded.train):,} training samples, and {min(points, len(loaded.test))} of "
-        f"{len(loaded.test):,} test samples bracketed in {norm}; at most {epochs} epochs; seeds "
-        f"{'/'.join(map(str, seeds))}."
+        f"{len(loaded.test):,} test samples bracketed in {norm or 'l2'}{errors}; at most {epochs} "
+        f"epochs; seeds {'/'.join(map(str, seeds))}."
     )
-    return Comparison(table, tolerance, scale, tuple(dict.fromkeys(notes)), tuple(jobs))
+    return Comparison(table, tolerance, described, tuple(dict.fromkeys(notes)), tuple(jobs))
 
 
 @formerly(positional=True)
@@ -138,17 +158,30 @@ def bracket(model: nn.Module, data: Data, *, points: int, box: Any, norm: str, m
     return bracket_with(model, data, points, box=box, norm=norm, method=method)
 
 
-def bracket_with(model: nn.Module, data: Data, points: int, **setting: Any) -> Rows:
-    """Take `compare`'s measurements, with paper A's co-stability and paper B's product."""
-    x = data.test.head(points).x
-    found = measure_stability(model, x, **setting)
-    row: dict[str, Any] = {"lower": found.lower, "upper": found.upper}
+def bracket_with(
+    model: nn.Module, data: Data, points: int, threat: Any = None, **setting: Any
+) -> Rows:
+    """Take `compare`'s measurements. `threat` is the radius and the norm of the robust error."""
+    x, y, seconds = data.test.x[:points], data.test.y[:points], setting.get("seconds")
+    if threat and seconds:
+        setting["seconds"] = seconds / 2
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = measure_stability(model, x, **setting)
+        row: dict[str, Any] = {"lower": found.lower, "upper": found.upper}
+        if threat:
+            given = {"epsilon": threat[0], "norm": threat[1], "seconds": seconds and seconds / 4}
+            given |= {"box": setting["box"], "scale": setting.get("scale")}
+            row |= {"robust_error": robust_error(model, x, y, **given), "certified_error": 1.0}
+            with suppress(UnsupportedModel):
+                effort = setting.get("effort", "default")
+                row["certified_error"] = certified_error(model, x, y, effort=effort, **given)
     row |= {f"{name}_accuracy": accuracy(model, split) for name, split in data.splits.items()}
     with suppress(UnsupportedModel, ZeroDivisionError):
         gap = float(found.samples["margin"].mean())
         row["co_stability"] = gap / lipschitz_bound(model, x.shape[1:])
         row["log10_norm_product"] = model_norms(model, x).log_product() / math.log(10)
     remarks = [*found.doubts, found.note, found.reason and f"not certified: {found.reason}"]
+    remarks += [str(each.message) for each in caught if each.category in (DoubtfulResult, CutShort)]
     if found.search and found.search.is_unfinished:
         remarks.append(UNFINISHED)
     if found.not_found:
@@ -171,7 +204,26 @@ def _distinct(name: str, given: Any) -> list[Any]:
 
 def _code(variant: Variant) -> str:
     """Hash each part by itself, since each may come from another file."""
-    return digest({item.name: fingerprint(getattr(variant, item.name)) for item in fields(variant)})
+    return digest({name: fingerprint(part) for name, part in variant.parts.items()})
+
+
+def _units(scale: Any, data: Data, notes: list[str]) -> list[Any] | None:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        units = checked_units(scale, data.train.x, data.columns)
+    notes += [f"{WARNING} {each.message}." for each in caught if each.category is MixedUnits]
+    return None if units is None else units.tolist()
+
+
+def _caveats(variant: Variant, record: dict[str, Any]) -> Iterator[str]:
+    """Say where a variant's own objects do not behave as their author may expect."""
+    loss = variant.objective or variant.loss
+    if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
+        yield "the loss's parameters are not trained; put them in the model, and use an objective"
+    if record.get("shares_state"):
+        yield (
+            "training changed a value that it reads, so its runs share state; keep that state in "
+            "a module, and pass the module itself as the loss or objective"
+        )
 
 
 def _row(run: VariantRun, job: Job, fit: float) -> dict[str, Any]:
@@ -184,5 +236,7 @@ def _row(run: VariantRun, job: Job, fit: float) -> dict[str, Any]:
         row |= {f"own_{key}" if key in row else key: value for key, value in extra.items()}
     problem = "the loss or a weight stopped being finite" if status == "diverged" else job.problem()
     row["fitted"] = row["train_accuracy"] >= (run.variant.target_accuracy or fit)
+    caveats = _caveats(run.variant, job.entry.record())
+    row["remarks"] = "; ".join(filter(None, [row["remarks"], *caveats]))
     row |= {"epochs": len(job.entry.record().get("history", [])), "status": status}
     return row | {"problem": problem or "", "run": job.entry.key}

@@ -8,11 +8,11 @@ import torch
 from stablib.cli import main
 from stablib.display.execution import notebook_path
 from stablib.experiments.settings import names_of
+from stablib.readers.options import Options
 from stablib.replication.lab.parameters import parameter_names, resolve
 from stablib.replication.lab.session import checked_lab, open_lab
 from stablib.replication.report.runner import CHAIN
 from stablib.replication.study.profiles import GRIDS
-from stablib.tools.readers.options import Options
 
 
 def test_command_line_text_is_parsed():
@@ -139,7 +139,8 @@ def test_each_notebook_declares_its_parameters_and_leaves_them_alone(step):
         cell for cell in nbformat.read(notebook_path(step), 4).cells if cell.cell_type == "code"
     )
     assert first.metadata.tags == ["parameters"]
-    assert assigned(first) == set(names_of(Options) if step == "07" else parameter_names(step))
+    audits = set(names_of(Options)) - {"units"}  # which are given as scale
+    assert assigned(first) == set(audits if step == "07" else parameter_names(step))
     assert not assigned(first) & set().union(*map(assigned, rest))
 
 

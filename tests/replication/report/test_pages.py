@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import helpers
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
 
 from stablib.replication.report import latex
 from stablib.replication.report.overview import TOPICS
@@ -36,10 +36,8 @@ def report(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+    with helpers.browser() as opened:
+        yield opened
 
 
 def headlines(page):

@@ -1,17 +1,44 @@
+import hashlib
+import re
+import shlex
+from pathlib import Path
+from urllib.parse import unquote
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import lin
+from helpers import browser, lin
 from pytest import approx
 
 from stablib.cli import main
+from stablib.display.exports import UNDER_WAY
+from stablib.readers.options import Options, read_options
 from stablib.tools.audit.case import open_case
 from stablib.tools.audit.findings import examine
-from stablib.tools.audit.summary import witnessed
-from stablib.tools.readers.options import Options, read_options
+from stablib.tools.audit.origin import command
+from stablib.tools.audit.summary import answer, proven, witnessed
 
 NAMES = ["=1+1", "<script>$\\x$"]
+
+
+def as_a_reader_sees(out):
+    """Check the page on a phone. Returns its first line, and all its text."""
+    with browser() as opened:
+        page = opened.new_page(viewport={"width": 390, "height": 800}, java_script_enabled=False)
+        page.goto((out / "index.html").as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        heads = page.locator("th", has_text="attacked ℓ2").all()
+        boxes = [head.bounding_box() for head in heads]
+        assert len(heads) >= 3 and all(box["x"] + box["width"] <= 390 for box in boxes)
+        links = page.locator("a:not([href^='#'], [href^='http'])").all()
+        files = {unquote(link.get_attribute("href")) for link in links}
+        assert "samples.csv" in files and all((out / name).is_file() for name in files)
+        assert not any(Path(name).name.startswith("table") for name in files)
+        first, text = page.locator("h1 >> xpath=following::blockquote[1]"), page.inner_text("main")
+        assert first.bounding_box()["y"] < 250 and "isoperimetric" not in text
+        assert not re.search(r"\b(inf|nan|certified (lower|error)|witnessed)\b", text)
+        return first.inner_text(), text
 
 
 @pytest.fixture
@@ -31,42 +58,74 @@ def files(tmp_path, monkeypatch):
 def test_a_comparison_from_the_command_line(files, tmp_path):
     torch.save(lin().state_dict(), "good.pt")
     torch.save(lin(-1).state_dict(), "<b>$^$.pt")
-    inputs = [
-        "--model",
-        "my net.py:line",
-        "--weights",
-        "good.pt",
-        "<b>$^$.pt",
-        "--data",
-        "données.npz",
-    ]
-    assert (
-        main(
-            [
-                "audit",
-                *inputs,
-                "--train-data",
-                "données.npz",
-                "--classes",
-                *NAMES,
-                "--epsilon",
-                "1/2",
-                "--out",
-                "mon audit",
-            ]
-        )
-        == 0
-    )
-    page = (tmp_path / "mon audit" / "index.html").read_text()
+    inputs = ["--model", "my net.py:line", "--weights", "good.pt", "<b>$^$.pt", "--data"]
+    flags = ["--train-data", "données.npz", "--classes", *NAMES, "--epsilon", "1/2"]
+    out = tmp_path / "mon audit"
+    # As a run leaves it that was killed inside a cell.
+    (out / "exports").mkdir(parents=True)
+    for name, text in ((UNDER_WAY, "margins.csv\n"), ("margins.csv", ""), ("mine.txt", "")):
+        (out / "exports" / name).write_text(text)
+    assert main(["audit", *inputs, "données.npz", *flags, "--out", "mon audit"]) == 0
+    page = (out / "index.html").read_text()
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page
     assert page.count("near chance") == 1 and "robust gap" in page and "import" not in page
     samples = pd.read_csv("mon audit/samples.csv").query("model == 'good.pt'")
     assert samples["correct"].all() and set(samples["label_name"]) == {"'=1+1", NAMES[1]}
     assert samples["lower"].tolist() == approx(np.abs(files[:, 0]))
     assert samples["upper"].tolist() == approx(np.abs(files[:, 0]), rel=1e-3)
+    is_near = np.abs(files[:, 0]) < 0.5
+    assert samples["outcome"].tolist() == np.where(is_near, "attacked", "proven").tolist()
+    exported = {path.name for path in (out / "exports").iterdir()}
+    assert {"margins.csv", "mine.txt"} <= exported and not {"margins-2.csv", UNDER_WAY} & exported
 
-    assert main(["audit", *inputs[:-1], "absent.npz", "--out", "mon audit"]) == 1
-    assert (tmp_path / "mon audit" / "index.html").read_text() == page
+    first, text = as_a_reader_sees(out)
+    broken, safe = is_near.sum(), 20 - is_near.sum()
+    assert first == (
+        f"good.pt, within ε = 0.5 in ℓ∞: an attack broke {broken} of 20 samples. {safe} are proven "
+        f"safe, so robust accuracy is {5 * safe}%."
+    )
+    assert "cannot be compared" in text and all(
+        f"{column}" in text for column in samples.columns[:8]
+    )
+    assert hashlib.sha256(Path("good.pt").read_bytes()).hexdigest() in text
+    assert (
+        re.search(r"Lipschitz bound, eclipse\s+1\.0[01]\s", text) and torch.__version__[:4] in text
+    )
+
+    assert main(["audit", *inputs, "absent.npz", "--out", "mon audit"]) == 1
+    assert (out / "index.html").read_text() == page
+
+
+@pytest.mark.slow
+def test_the_page_of_a_table_in_l2_with_a_class_of_one(files, tmp_path):
+    labels = ["the_commonest_kind_of_customer_by_far"] * 19 + ["the_rarest"]
+    pd.DataFrame(files, columns=["u", "v"]).assign(label=labels).to_csv("t.csv", index=False)
+    torch.save(lin().state_dict(), name := "a_checkpoint_with_a_very_long_name_epoch_0099.pt")
+    flags = ["--weights", name, "--data", "t.csv", "--norm", "l2", "--epsilon", "0.3"]
+    assert main(["audit", "--model", "my net.py:line", *flags, "--out", "o"]) == 0
+    first, text = as_a_reader_sees(tmp_path / "o")
+    assert "in ℓ2: an attack broke" in first and "more are misclassified as they are" in first
+    assert "so they can be compared" in text and re.search(r"the_rarest.*none\tnone", text)
+
+
+def test_the_command_on_the_page_repeats_the_audit(monkeypatch):
+    asked = {"model": "my net.py:line", "data": "-d.csv", "weights": ["a b.pt", "$x.pt"]}
+    asked |= {"box": [-1e-7, 2], "epsilon": "8/255", "scale": ["a b=2", "c=0"], "header": False}
+    options, seen = read_options(asked | {"no_labels": True, "store_dir": "s"}), []
+    monkeypatch.setattr("stablib.tools.audit.command.run_audit", lambda _, v: seen.append(v))
+    assert main(shlex.split(command(options))[1:]) == 0 and read_options(seen[0]) == options
+
+
+def test_samples_that_there_was_no_time_to_prove_are_counted(files, monkeypatch):
+    monkeypatch.setattr("stablib.tools.audit.outcomes.affordable_rows", lambda *_: 1)
+    torch.save(lin().state_dict(), "good.pt")
+    given = {"model": "my net.py:line", "weights": "good.pt", "data": "données.npz"}
+    case = open_case(read_options(given | {"epsilon": 0.5}))
+    findings, far = examine(case, case.subjects[0]), np.abs(files[:, 0])
+    untried = ((far > 0.5) & (far < 0.5 * 2**0.5)).sum() - 1  # the l2 radius proves the others
+    assert untried > 0 and f"counts {untried} samples" in " ".join(proven(case, findings))
+    low, high = 5 * ((far > 0.5).sum() - untried), 5 * (far > 0.5).sum()
+    assert answer(case, findings).endswith(f"lies between {low}% and {high}%.")
 
 
 def test_what_cannot_be_computed_is_explained(files):
@@ -96,11 +155,14 @@ def test_masked_gradients_are_doubted_and_a_table_gets_no_pixel_radius(tmp_path)
     case = open_case(read_options(given | {"threshold": 50, "epsilon": 2}))
     assert "robust error may be too low" in examine(case, case.subjects[0]).doubts[-1]
     out = tmp_path / "o{x}"
-    flags = [f"--{name}={value}" for name, value in given.items()]
+    flags = [f"--{name}={value}" for name, value in given.items()] + ["--no-labels"]
     assert main(["audit", *flags, "--threshold", "50", "--out", str(out)]) == 0
     page = (out / "index.html").read_text()
     assert "the gradient is masked by" in page and "how much nearer high effort came" in page
     assert "No attack was run" in page and "robust test error" not in page
+    first, text = as_a_reader_sees(out)
+    assert first.startswith("On 20 samples, Net has a mean ℓ2 distance") and "No radius" in first
+    assert "the data has no labels" in text
 
 
 def test_units_by_column_name_and_a_limit_in_seconds(files):
@@ -116,8 +178,8 @@ def test_units_by_column_name_and_a_limit_in_seconds(files):
     assert "--scale std" in audited()[1].doubts[0]
     case, findings = audited(scale=["age=0", "salary=500"], seconds=60)
     assert findings.stability.samples["lower"].tolist() == approx(2 * np.abs(files[:, 0]))
-    assert findings.attacked.percent == approx(100 * (np.abs(files[:, 0]) < 0.5).mean())
-    assert findings.certified.percent == approx(findings.attacked.percent) and not findings.doubts
+    expected = np.where(np.abs(files[:, 0]) < 0.5, "attacked", "proven")
+    assert findings.outcomes.tolist() == expected.tolist() and not findings.doubts
     assert "salary (100%)" in " ".join(witnessed(case, findings))
     assert audited(scale="std")[0].units.tolist() == approx(table.std()[:2].tolist())
     assert audited(scale=["1000"])[1].stability.lower == approx(np.abs(files[:, 0]).mean())

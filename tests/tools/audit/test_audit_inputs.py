@@ -13,15 +13,15 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 from torch import nn
 
 import stablib
 from stablib.display import plots
+from stablib.readers.options import read_options
 from stablib.tools.audit import figures
 from stablib.tools.audit.case import open_case
 from stablib.tools.audit.findings import examine, per_class
-from stablib.tools.readers.options import read_options
 
 FACTORIES = """
 from torch import nn
@@ -33,6 +33,12 @@ def grey(): return nn.Sequential(nn.Conv2d(1, 3, 16), nn.Flatten())
 class Lenet(nn.Conv2d):
     def __init__(self): super().__init__(1, 3, 16)
     def forward(self, x): return super().forward(x).view(-1, 3)
+def normed(): return nn.Sequential(nn.Flatten(), nn.utils.weight_norm(nn.Linear(432, 3)))
+def lazy(): return nn.Sequential(nn.Flatten(), nn.LazyLinear(3))
+def tied():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(432, 3), nn.Linear(3, 3), nn.Linear(3, 3))
+    model[3].weight = model[2].weight
+    return model
 def tabular(): return nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))
 """
 RANDOM = np.random.default_rng(0)
@@ -87,6 +93,7 @@ CHECKPOINTS = {
         "rng": torch.ones(2),
     },
     "bookkeeping.pt": lambda s: {"model": s, "rng": np.random.get_state(), "log": Path("runs")},
+    "criterion.ckpt": lambda s: {"state_dict": s | {"criterion.weight": torch.ones(3)}},
     "weights.safetensors": lambda s: prefixed(s, "_orig_mod."),
 }
 
@@ -105,12 +112,32 @@ def test_checkpoints(name, trained):
         ({"4.bias": None}, "lacks 4.bias"),
         ({"4.bias": torch.ones(9)}, r"wrong shape for 4.bias \(\(9,\)"),
         ({"7.weight": torch.ones(1)}, "no place for 7.weight"),
+        ({"head.weight": torch.ones(3, 3)}, "no place for head.weight"),
+        ({"mean": torch.ones(3)}, "no place for mean"),
     ],
 )
 def test_weights_that_do_not_fit_name_the_key(trained, change, message):
     torch.save({k: v for k, v in (trained.state_dict() | change).items() if v is not None}, "w.pt")
     with pytest.raises(ValueError, match=message):
         case(weights="w.pt")
+
+
+def test_what_is_left_out_of_a_checkpoint_is_noted(trained):
+    torch.save(CHECKPOINTS["criterion.ckpt"](trained.state_dict()), "w.pt")
+    assert "also holds criterion.weight" in " ".join(case(weights="w.pt").notes)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("factory", ["normed", "lazy", "tied"])
+def test_layers_whose_weights_are_made_late_or_shared(factory):
+    exec(FACTORIES, names := {})
+    torch.manual_seed(1)
+    scores = (model := names[factory]())(X)
+    save_model(model, "w.safetensors")
+    opened = case(model=f"nets.py:{factory}", weights="w.safetensors")
+    found = examine(opened, opened.subjects[0]).stability
+    assert torch.equal(opened.subjects[0].model(X), scores)
+    assert found.lower == pytest.approx(stablib.measure_stability(model, X).lower, rel=0.1)
 
 
 def test_a_pickled_model_is_refused_with_a_line_that_converts_it(trained, folder):

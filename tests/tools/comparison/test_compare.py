@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 import stablib
 from stablib import Variant
 from stablib.cli import main
-from stablib.tools.comparison.data import own_data
+from stablib.readers.splits import own_data
 from stablib.tools.comparison.result import Comparison
 from stablib.training.data import load_data
 from stablib.training.loop import start_training
@@ -125,7 +125,7 @@ def test_failures_are_reported_and_the_rest_go_on(compare):
     notes = result.verdicts.set_index("variant")["note"]
     assert (result.verdicts["verdict"][:4] == "not tested").all()
     assert "failed" in notes["raises"] and "diverged" in notes["diverges"]
-    assert "did not fit" in notes["idle"] and "unfair" in notes["idle"]
+    assert "did not fit" in notes["idle"] and not result.verdicts["fair"][2]
     assert "not certified" in notes["uncertified"]
     assert "ZeroDivisionError" in repr(result) and "shape (2, 2)" in repr(result)
     assert result.runs.query("variant == 'base'")["size"].tolist() == [4, 4] and result.plot()
@@ -138,7 +138,11 @@ def test_failures_are_reported_and_the_rest_go_on(compare):
         (1.2, 1.5, 0.9, "supported", "proven"),
         (0.1, 0.3, 0.9, "contradicted", "proven"),
         (0.5, 1.0, 0.9, "inconclusive", ""),
-        (1.2, 1.5, 0.8, "not tested", ""),
+        (1.2, 1.5, 0.8, "trade-off", "proven"),
+        (0.4, 0.6, 0.99, "trade-off", "witnessed"),
+        (1.2, 1.5, 0.99, "supported", "proven"),
+        (0.4, 0.6, 0.8, "contradicted", "witnessed"),
+        (0.5, 1.0, 0.8, "inconclusive", ""),
     ],
 )
 def test_the_rules(lower, upper, accuracy, verdict, evidence):
@@ -152,6 +156,7 @@ def test_the_rules(lower, upper, accuracy, verdict, evidence):
     ]
     (row,) = Comparison(pd.DataFrame(rows), 0.02, "").verdicts.itertuples()
     assert (row.verdict, row.evidence, row.fair) == (verdict, evidence, accuracy == 0.9)
+    assert (f"test accuracy {100 * (accuracy - 0.9):+.1f} points" in row.note) != row.fair
     assert row.high - row.low == pytest.approx(2 * 4.3027 * 0.01 / 3**0.5, rel=1e-4)
 
 
@@ -238,6 +243,9 @@ def test_a_given_test_part_is_kept(tmp_path):
         ({"widths": []}, "list of numbers"),
         ({"epochs": 0}, "at least 1"),
         ({"box": (0, 1)}, "outside the box"),
+        ({"epsilon": -1}, "at least 0"),
+        ({"effort": "most"}, "effort must be"),
+        ({"scale": [1, 2]}, "fit a sample"),
         ({"worker": 2}, "no keyword 'worker'"),
     ],
 )

@@ -13,8 +13,8 @@ from stablib.moved import formerly
 from stablib.network.classifier import prepare
 from stablib.network.isolation import frozen_copy
 from stablib.network.outputs import scores_in
-from stablib.tools.readers.options import Options, first_few
-from stablib.tools.readers.sources import read_source
+from stablib.readers.options import Options, first_few
+from stablib.readers.sources import read_source
 
 Shape = tuple[int, ...]
 SMALLEST_FLAT_IMAGE = 256  # fewer columns than this are taken for features, not pixels
@@ -74,13 +74,13 @@ def _square(features: int) -> Shape | None:
     )
 
 
-def _flat_image(features: int) -> Shape | None:
+def flat_image(features: int) -> Shape | None:
     return _square(features) if features >= SMALLEST_FLAT_IMAGE else None
 
 
 def scaled(x: np.ndarray, options: Options, notes: list[str]) -> Tensor:
     scale, top = options.scale, x.max()
-    if scale is None and (x.ndim > 2 or _flat_image(x.shape[1])) and x.min() >= 0:
+    if scale is None and (x.ndim > 2 or flat_image(x.shape[1])) and x.min() >= 0:
         whole = (x == np.round(x)).all() if x.dtype.kind == "f" else True
         if x.dtype == np.uint16 and top > 255:
             scale = 65535
@@ -126,7 +126,7 @@ def _as_the_model_takes_it(
 ) -> tuple[Tensor, Shape | None]:
     """Try the data as it is, then each other arrangement of the same images."""
     given = tuple(x.shape[1:])
-    picture = {1: _flat_image(given[0]), 2: (1, *given), 3: given}.get(len(given))
+    picture = {1: flat_image(given[0]), 2: (1, *given), 3: given}.get(len(given))
     forms = [(x, "")]
     if len(shape) == 3 and len(given) == 1 and math.prod(shape) == given[0]:
         picture = shape

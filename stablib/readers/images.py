@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from stablib.tools.readers.options import Options, check_size
+from stablib.readers.options import WARNING, Options, check_size, first_few
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".avif", ".webp", ".bmp", ".gif"}
 IMAGE_SUFFIXES |= {".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".tga"}
@@ -32,6 +32,13 @@ def image_files(folder: Path, notes: list[str]) -> list[Path]:
     if not files or 0 < len(loose) < len(files):
         problem = f"has {loose[0]} outside its class folders" if files else "holds no images"
         raise ValueError(f"{folder} {problem}; put the images in one subfolder for each class")
+    inner = Counter(name for _, name in {file.parts[:2] for file in files if len(file.parts) > 2})
+    if shared := [name for name, count in inner.items() if count > 1]:
+        notes.append(
+            f"{WARNING} the folders {first_few(sorted({file.parts[0] for file in files}))} are "
+            f"taken for classes, though several hold a folder {min(shared)}. If they are parts of "
+            "the data, pass each by itself."
+        )
     unused = {path.name for path in folder.iterdir() if path.is_dir()} - {f.parts[0] for f in files}
     for what, left in (
         ("files that are hidden or no images", skipped),

@@ -11,14 +11,19 @@ import numpy as np
 import torch
 
 from stablib.experiments.store import chosen_folder
-from stablib.tools.readers.images import image_files, read_images
-from stablib.tools.readers.options import Options, check_size
-from stablib.tools.readers.spreadsheet import read_spreadsheet
-from stablib.tools.readers.weights import PickledCode, load_without_code
+from stablib.readers.images import image_files, read_images
+from stablib.readers.options import Options, check_size
+from stablib.readers.spreadsheet import read_spreadsheet
+from stablib.readers.weights import PickledCode, load_without_code
 from stablib.training.data import DATASETS, load_data
 
 INPUT_KEYS = ("x", "images", "image", "data", "inputs", "features", "arr_0")
 LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr_1")
+# What files and folders call each part, in the order in which the names are looked for.
+_PART_NAMES = {
+    "train": ["train", "training", ""],
+    "test": ["test", "testing", "", "val", "valid", "validation", "eval", "dev", "train"],
+}
 SMALLER = "Save a part of it in a smaller file."
 
 
@@ -45,6 +50,9 @@ def read_source(
         notes.append(f"The samples come from the {split} split of {DATASETS[name].title}.")
         return _drawn(name, data.x.numpy(), data.y.numpy(), options)
     if path.is_dir():
+        if has_parts(path):
+            path = _part_folder(path, split) or path
+            notes.append(f"The {split} samples are those in the folder {path.name}.")
         files = image_files(path, notes)
         drawn = [files[row] for row in _draw(len(files), options.limit)]
         x = read_images([path / file for file in drawn], options, notes)
@@ -64,6 +72,16 @@ def read_source(
     if suffix in (".pt", ".pth", ".safetensors"):
         return _drawn(name, *_read_tensors(path, split, options, notes), options)
     raise ValueError(f"{path} is of a kind that is not read; save it as .npz, .pt or .csv")
+
+
+def has_parts(folder: Path) -> bool:
+    """Say whether a folder has one for training and another for testing."""
+    return _part_folder(folder, "train") not in (None, _part_folder(folder, "test"))
+
+
+def _part_folder(folder: Path, split: str) -> Path | None:
+    inner = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
+    return next((inner[name] for name in _PART_NAMES[split] if name in inner), None)
 
 
 def _draw(total: int, limit: int) -> np.ndarray:
@@ -95,10 +113,7 @@ def _choose_keys(
     if options.keys and set(options.keys) <= set(keys):
         return list(options.keys)
     lowered = {key.lower(): key for key in keys}
-    parts = (
-        ["test", "", "val", "valid", "validation", "train"] if split == "test" else ["train", ""]
-    )
-    for part in () if options.keys else parts:
+    for part in () if options.keys else _PART_NAMES[split]:
         stems = {key: key.removeprefix(f"{part}_").removesuffix(f"_{part}") for key in lowered}
         own = [key for key in lowered if (stems[key] != key) == bool(part)]
         inputs, labels = (

@@ -2,25 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt
 
-from stablib.experiments.settings import injected_names, names_of, overridden, reject_unknown
+from stablib.experiments.settings import (
+    fraction,
+    injected_names,
+    names_of,
+    overridden,
+    reject_unknown,
+)
 
 MEMORY_LIMIT = 4 * 2**30  # bytes of decoded data
+WARNING = "Warning:"  # opens a note that must not be overlooked
 
-
-def _fraction(value: Any) -> Any:
-    try:
-        return float(Fraction(value)) if isinstance(value, str) else value
-    except ZeroDivisionError as error:
-        raise ValueError("division by zero") from error
-
-
-Positive = Annotated[FiniteFloat, Field(gt=0), BeforeValidator(_fraction)]
-Unit = Annotated[FiniteFloat, Field(ge=0), BeforeValidator(_fraction)]
+Positive = Annotated[FiniteFloat, Field(gt=0)]
+Unit = Annotated[FiniteFloat, Field(ge=0), BeforeValidator(fraction)]
 Text = Annotated[str, BeforeValidator(str)]
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import re
 import shlex
 import warnings
 import zipfile
@@ -14,6 +15,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
 SCALAR, ARRAY = (cast(Any, each.__reduce__()[0]) for each in (np.float64(0), np.zeros(0)))
@@ -111,13 +113,20 @@ def load_weights(
         raise ValueError(f"{source} has no weights at {key!r}; --weights-key takes {list(fitting)}")
     prefix, tensors = fitting.pop(key)
     given = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
-    state = model.state_dict()
+    state = model.state_dict(keep_vars=True)
+    # safetensors saves a weight that two layers share under one of its names.
+    shared = {id(state[wanted[name]]): t for name, t in given.items() if name in wanted}
+    given |= {
+        n: shared[key] for n in wanted.keys() - given if (key := id(state[wanted[n]])) in shared
+    }
     missing = [n for n in wanted if n not in given and not n.endswith("num_batches_tracked")]
     extra = [n for n in given if n not in wanted and not n.endswith("num_batches_tracked")]
+    left_out = [name for name in extra if _is_training_state(name, given[name], wanted)]
+    extra = [name for name in extra if name not in left_out]
     misshapen = [
-        f"{n} ({tuple(given[n].shape)}, not {tuple(state[wanted[n]].shape)})"
+        f"{n} ({tuple(given[n].shape)}, not {tuple(own.shape)})"
         for n in wanted
-        if n in given and given[n].shape != state[wanted[n]].shape
+        if n in given and not is_lazy(own := state[wanted[n]]) and given[n].shape != own.shape
     ]
     problems = {"lacks": missing, "has the wrong shape for": misshapen, "has no place for": extra}
     if missing or misshapen or extra:
@@ -128,9 +137,24 @@ def load_weights(
         )
     model.load_state_dict(state | {wanted[n]: t for n, t in given.items() if n in wanted})
     others = f", and not those at {list(fitting)}; --weights-key chooses" if fitting else ""
-    if key == "/" and not others:
-        return []
-    return [f"The weights of {source} are those at {key!r}{others}."]
+    notes = []
+    if key != "/" or others:
+        notes.append(f"The weights of {source} are those at {key!r}{others}.")
+    if left_out:
+        notes.append(f"{source} also holds {_some(left_out)}, which the model lacks; left out.")
+    return notes
+
+
+def _is_training_state(name: str, value: Tensor, wanted: Mapping[str, str]) -> bool:
+    """Tell a loss's or a metric's tensors from those of a layer that the model ought to have."""
+
+    def family(key: str) -> str:
+        return key.split(".")[0].rstrip("0123456789")
+
+    if family(name) in map(family, wanted):
+        return False
+    is_like_a_layer = value.ndim > 1 or re.search("bias|mean|std|var|norm|scale|gain|gamma", name)
+    return bool(re.search("loss|criteri|metric", family(name), re.I)) or not is_like_a_layer
 
 
 def _plain(name: str) -> str:

@@ -1,0 +1,59 @@
+"""The data sets of a grid: those that the library knows, and a user's own images."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+from stablib.progress import say
+from stablib.readers.samples import flat_image
+from stablib.readers.splits import own_data
+from stablib.training.data import DATASETS, Data, Facts, Split, is_own, prepared
+from stablib.training.runs import Run
+
+_REMEDY = "Save an .npz with x_train, y_train, x_test and y_test, whose images are uint8"
+
+
+def facts_of(name: str) -> Facts:
+    if not is_own(name):
+        return DATASETS[name]
+    data = _images(*_version(name))
+    return Facts(data.name, tuple(data.train.x.shape[1:]), data.classes, len(data.train))
+
+
+def own_part(run: Run) -> Data | None:
+    """Return what a run takes of a user's images; None if it names a known data set."""
+    seed = run.seed if run.draw_subset else None
+    return (
+        _cut(_images(*_version(run.dataset)), run.n, run.side, seed)
+        if is_own(run.dataset)
+        else None
+    )
+
+
+_cut = functools.lru_cache(maxsize=6)(prepared)
+
+
+def _version(name: str) -> tuple[Path, float]:
+    """With the time in its key, a file that is saved again is read again."""
+    if not (path := Path(name).expanduser().resolve()).exists():
+        raise ValueError(f"datasets names {name}, and there is no such file or folder")
+    return path, path.stat().st_mtime
+
+
+@functools.lru_cache(maxsize=2)
+def _images(path: Path, _: float) -> Data:
+    try:
+        data = own_data(path, {}, notes := list[str]())
+    except ValueError as error:
+        raise ValueError(f"{str(error).partition(' In compare')[0]} {_REMEDY}.") from None
+    shape = data.train.x.shape[1:]
+    image = shape if len(shape) == 3 else flat_image(shape.numel())
+    if not image or (len(shape) == 1 and image[0] > 1):  # flat colours could lie in either order
+        raise ValueError(f"{path.name} has samples of shape {tuple(shape)}, not images. {_REMEDY}.")
+    if any(split.x.min() < 0 or split.x.max() > 1 for split in data.splits.values()):
+        raise ValueError(f"the pixels of {path.name} must lie in [0, 1], as ε does. {_REMEDY}.")
+    for note in dict.fromkeys(notes):
+        say(note)
+    train, test = (Split(s.x.reshape(-1, *image), s.y) for s in data.splits.values())
+    # The slash keeps a folder from passing for a data set of the papers.
+    return replace(data, name=path.name + "/" * path.is_dir(), train=train, test=test)

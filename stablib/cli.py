@@ -45,6 +45,14 @@ def _runs(options: dict[str, Any]) -> str:
     return stored_runs(open_store(options.get("store_dir"), create=False))
 
 
+def _check(options: dict[str, Any]) -> str:
+    from stablib.replication.report.checkup import checkup
+
+    for line in checkup(options.get("device", "auto")):
+        print(line, flush=True)
+    return "\nEvery check passed."
+
+
 def _audit(options: dict[str, Any]) -> str:
     from stablib.tools.audit.command import run_audit
 
@@ -66,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     run("steps", nargs="*", metavar="NN", help="01 to 06, 09 or benchmark (default: all but that)")
     run("--profile", choices=["quick", "cpu", "paper"], help="the scale (default: quick)")
     run("--out", dest="out_dir", metavar="DIR", help="default: reports/PROFILE")
-    run("--workers", metavar="N", help="runs in training at once (default: one per GPU)")
+    run("--workers", metavar="N", help="runs in training at once (default: up to 4 a GPU)")
     run("--executor", choices=["local", "slurm"], help="where runs are trained (default: local)")
     run("--only", nargs="+", metavar="PART", help="such as headline; --dry-run lists the parts")
     run("--dry-run", action="store_true", help="list the runs and estimate their time")
@@ -78,6 +86,8 @@ def _parser() -> argparse.ArgumentParser:
     report("folder", nargs="?", metavar="DIR", help="default: reports/quick")
 
     runs = command(_runs, "List the run store.")
+
+    check = command(_check, "Test this machine in about a minute, and time the paper profile.")
 
     audit = command(_audit, "Measure your own model on your own data.")
     audit("--model", required=True, help="FILE.py:FACTORY, MODULE:FACTORY, FILE.pt2 or run:KEY")
@@ -114,8 +124,9 @@ def _parser() -> argparse.ArgumentParser:
         "--classes", nargs="+", metavar="NAME", help="class names in the model's order, or a file"
     )
 
-    for add in (run, audit):
+    for add in (run, audit, check):
         add("--device", help="auto, cpu, cuda or cuda:N (default: auto)")
+    for add in (run, audit):
         add("--data-dir", metavar="DIR", help="where data sets are kept (default: data)")
     for add in (run, runs, audit):
         add("--store", dest="store_dir", metavar="DIR", help="the run store (default: runs)")

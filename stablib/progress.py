@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 PREFIX = "[stablib] "  # marks the lines that reports and output checks leave out
+_IS_MUTED = ContextVar("is_muted", default=False)
 
 
 def say(message: str) -> None:
@@ -19,7 +21,17 @@ def say(message: str) -> None:
     # A Jupyter kernel copies descriptor 2 to the cell and to its terminal; sys.stderr would reach
     # the cell only. Worker processes inherit the descriptor too.
     with suppress(OSError):
-        os.write(2, f"{PREFIX}{' '.join(message.splitlines())}\n".encode())
+        if not _IS_MUTED.get():
+            os.write(2, f"{PREFIX}{' '.join(message.splitlines())}\n".encode())
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    token = _IS_MUTED.set(True)
+    try:
+        yield
+    finally:
+        _IS_MUTED.reset(token)
 
 
 def throttled(seconds: float = 10.0) -> Callable[[str], None]:

@@ -39,6 +39,7 @@ ADVICE = {
     **dict.fromkeys(("Refine", "enclose"), "use stablib.certificates.core.ellipsoid.propagate"),
     **dict.fromkeys(("AUTO_BUDGET", "search_work"), "pass seconds to the measurement"),
     "Lines": "a table is now read as a DataFrame",
+    "Part": "use stablib.compare",
     "ball_radius": "use stablib.certified_radius",
     "examined": "use stablib.network.setup.set_up",
     "consult": "it is now called prepare_function",
@@ -52,6 +53,7 @@ AUTO_BUDGET = ALLOWANCE * PER_SECOND
 ACTIVATIONS = {name: (kind.function, kind.slopes) for name, kind in KINDS.items()}
 BENDS = {name: KINDS[name].bends for name in ("relu6", "hardtanh", "gelu", "silu")}
 Lines = list[tuple[int, list[str]]]
+Part = tuple[Any, Any]
 Knobs = dict[int, tuple[Tensor, Tensor]]
 Refine = Callable[[int, Tensor, dict[int, Region]], tuple[Tensor, Tensor]]
 consult = prepare_function

@@ -14,9 +14,12 @@ from stablib.network.classifier import Classifier
 from stablib.network.graph import Graph, lowered
 from stablib.network.inputs import Box, batch_size, batches, flat_box
 from stablib.network.layers import Scale, Units
+from stablib.network.memory import most_values
 
 # In a batch. Small networks gain from batches, and large ones do not.
 _BACKWARD_VALUES, _BALL_VALUES = 2**16, 2**20
+# A GPU takes as many rows as fit. A row comes to hold so many times the values that it starts with.
+_BACKWARD_GROWTH, _BALL_GROWTH = 512, 8
 
 
 @dataclass(frozen=True)
@@ -73,14 +76,20 @@ class Proof:
     @functools.cached_property
     def backward_size(self) -> int:
         values = sum(shape.numel() for shape in self.points(slice(1)).shapes)
-        return batch_size(self.x, _BACKWARD_VALUES, values)
+        return self._rows_at_once(values, _BACKWARD_VALUES, _BACKWARD_GROWTH)
 
     @functools.cached_property
     def ball_size(self) -> int:
         """The most rows in a batch for the ellipsoid."""
         one = self.points(slice(1))
         widths = live_widths(one.graph, one.shapes)[next(one.activations())[0] - 1 :]
-        return batch_size(self.x, _BALL_VALUES, min(self.x[0].numel(), widths[0]) * max(widths))
+        values = min(self.x[0].numel(), widths[0]) * max(widths)
+        return self._rows_at_once(values, _BALL_VALUES, _BALL_GROWTH)
+
+    def _rows_at_once(self, per_row: int, on_a_cpu: int, growth: int) -> int:
+        if self.x.is_cuda:
+            return max(1, int(most_values(self.x) / (growth * per_row)))
+        return batch_size(self.x, on_a_cpu, per_row)
 
     def constants(self, method: str, norm: str) -> Tensor:
         """Return a global Lipschitz constant of each gap, (rows, classes)."""

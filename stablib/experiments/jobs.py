@@ -26,6 +26,7 @@ from stablib.training.models import count_parameters
 from stablib.training.runs import MLPRun, Run, VariantRun, VGGRun
 
 Rows = list[dict[str, Any]]
+_SAVING = 0.01  # the most of its time that training spends on checkpoints
 # Shared between jobs, so that each subset is cut and fingerprinted once.
 _shared_data = functools.lru_cache(maxsize=6)(load_data)
 
@@ -66,7 +67,7 @@ class Job:
     data_dir: Path
     measurement: Measurement | None = None
     compiled: bool = False
-    checkpoint_seconds: float = 5.0  # the least time between two checkpoints
+    checkpoint_seconds: float = 5.0  # the least time between two checkpoints; 0 saves every epoch
     further: tuple[Measurement, ...] = ()  # taken straight after `measurement`
     given: Data | None = None  # a user's own data, in place of the data set that the run names
 
@@ -180,12 +181,13 @@ def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
     if checkpoint := read_tensors(entry.checkpoint_file):
         trainer.restore(*checkpoint)
     say(f"{run}: " + (f"resuming after epoch {len(trainer.history)}" if checkpoint else "training"))
-    report, saved = throttled(), time.monotonic()
+    report, due = throttled(), time.monotonic() + job.checkpoint_seconds
     for line in trainer.epochs():
         report(f"{run}: epoch {line['epoch']} of at most {run.epochs}, loss {line['loss']:.3g}")
-        if time.monotonic() - saved >= job.checkpoint_seconds:
+        if (started := time.monotonic()) >= due:
             write_tensors(entry.checkpoint_file, trainer.state(), trainer.history)
-            saved = time.monotonic()
+            took = time.monotonic() - started
+            due = started + (job.checkpoint_seconds and max(job.checkpoint_seconds, took / _SAVING))
     outcome = {"parameters": count_parameters(trainer.model), "history": trainer.history}
     outcome |= {"start": {"epoch": 0, **norms}} if norms else {}
     outcome |= {"shares_state": True} if _users_code(run) != code_before else {}

@@ -1,6 +1,7 @@
 """The run store: trained models and their measurements on disk. docs/store.md has the format."""
 
 import os
+import re
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -54,7 +55,9 @@ class Entry:
         return self.folder / "checkpoint.safetensors"
 
     def measurement_file(self, name: str, identity: Any) -> Path:
-        return self.folder / "measurements" / f"{name}-{digest(identity)}.json"
+        path = self.folder / "measurements" / f"{name}-{digest(identity)}.json"
+        # Windows allows no <lambda> in a name, but a store from elsewhere may have one.
+        return path if os.path.exists(path) else path.with_name(re.sub("[<>]", "", path.name))
 
     def lock(self) -> FileLock:
         """Held while writing. The system releases it when its holder dies."""

@@ -14,9 +14,12 @@ import cloudpickle
 import torch
 
 from stablib.experiments.jobs import Job, perform
+from stablib.network import memory
 from stablib.progress import counted, say
 
 WORKER = "from stablib.experiments.workers import _worker; _worker()"
+_WORKER_BYTES = 10 * 2**30  # for a full-width VGG, its data, and the batches of its measurements
+_MOST_SHARERS = 4  # of one card, since each also holds the data in the host's memory
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -50,7 +53,9 @@ def gpu_fault(name: str = "cuda") -> str | None:
         try:
             if not (torch.cuda.is_available() or caught or shutil.which("nvidia-smi")):
                 return None
-            if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+            # A kernel would open the card, and keep its worker from doing so.
+            if not is_hidden and not (torch.cuda.is_available() and is_exclusive()):
                 (torch.ones(2, 2, device=name) @ torch.ones(2, 2, device=name)).sum().item()
             return None
         except (RuntimeError, AssertionError) as error:
@@ -58,6 +63,25 @@ def gpu_fault(name: str = "cuda") -> str | None:
                 f"PyTorch {torch.__version__} cannot use this GPU ({str(error).splitlines()[0]}). "
                 "Update the driver, or install a build of PyTorch for this driver and card"
             )
+
+
+@functools.cache
+def is_exclusive() -> bool:
+    """Say whether a GPU admits only one process, as on many clusters. Asking does not open it."""
+    command = ["nvidia-smi", "--query-gpu=compute_mode", "--format=csv,noheader"]
+    with suppress(OSError):
+        return "Exclusive" in subprocess.run(command, capture_output=True, text=True).stdout
+    return False
+
+
+def shared_workers(device: torch.device) -> int | None:
+    """Return how many workers the GPUs have room for. One run leaves a large card idle."""
+    if device.type != "cuda" or is_exclusive():
+        return None
+    cards = worker_devices(device)
+    by_memory = min(torch.cuda.mem_get_info(card)[0] for card in cards) // _WORKER_BYTES
+    by_cores = torch.get_num_threads() // len(cards)
+    return len(cards) * max(1, min(by_memory, by_cores, _MOST_SHARERS))
 
 
 def worker_devices(device: torch.device, workers: int | None = None) -> list[torch.device]:
@@ -84,7 +108,7 @@ def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
         workers = []
         for device in devices:
             # A session of its own keeps Ctrl-C for the parent, which stops it and says so.
-            own = [*command, str(device), str(threads)]
+            own = [*command, str(device), str(threads), str(devices.count(device))]
             worker = subprocess.Popen(own, stdin=subprocess.PIPE, start_new_session=True)
             stack.callback(worker.communicate)
             stack.callback(worker.kill)
@@ -113,6 +137,7 @@ def _work(jobs: Sequence[Job], device: torch.device) -> None:
 def _worker() -> None:
     device, jobs = torch.device(sys.argv[1]), cloudpickle.load(sys.stdin.buffer)
     torch.set_num_threads(int(sys.argv[2]))
+    memory.sharers = int(sys.argv[3])
     if device.type == "cuda":
         torch.cuda.set_device(device)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

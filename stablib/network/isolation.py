@@ -157,6 +157,8 @@ def frozen_copy(model: nn.Module) -> nn.Module:
                 f"the {type(module).__name__} {name!r} has track_running_stats=False, so a "
                 "sample's label depends on the rest of its batch. Give it running statistics."
             )
+        if isinstance(module, nn.DataParallel):  # its scattering and threads cannot be read
+            module.device_ids = []
         if isinstance(module, nn.RNNBase):  # cuDNN has a backward pass in training mode only
             module.train().dropout = 0.0
             module.flatten_parameters()

@@ -39,7 +39,7 @@ MOVES = {
     *("cat", "concat", "concatenate", "stack", "pad", "constant_pad_nd", "expand", "repeat"),
     *("permute", "transpose", "movedim", "mT", "flip", "roll", "pixel_shuffle", "pixel_unshuffle"),
 }
-COPIES = {"contiguous", "clone", "detach", "to", "cpu", "float", "double", "type_as"}
+COPIES = {"contiguous", "clone", "detach", "to", "cpu", "cuda", "float", "double", "type_as"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_dropout"}
 ARITHMETIC = {"add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "neg"}
 DIVISIONS = {"div", "truediv", "itruediv", "idiv", "true_divide"}

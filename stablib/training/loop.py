@@ -5,7 +5,7 @@ import inspect
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,7 +72,8 @@ class Trainer:
         given = self.recipe.objective or self.recipe.loss or F.cross_entropy
         with suppress(TypeError):  # it holds an open file or the like
             given = copied(given)
-        return given.to(self.train.x) if isinstance(given, nn.Module) else given
+        x = self.train.x
+        return given.to(x.device, x.dtype) if isinstance(given, nn.Module) else given
 
     def epochs(self) -> Iterator[dict[str, float]]:
         """Train to the end, pausing after each epoch with its line of the history."""
@@ -89,7 +90,7 @@ class Trainer:
                 group["lr"] = first * schedule(epoch, self.run.epochs)
         order = torch.randperm(len(x), generator=generator, device=x.device)
         total = x.new_zeros(())
-        with seeded(seed + 1):  # for dropout, and whatever else a variant draws
+        with seeded(seed + 1), autotuning():  # the seed is for dropout, and the like
             for rows in order.tensor_split(list(batch_starts(len(x), self.run.batch_size)[1:])):
                 total += self.step(x[rows], y[rows], generator) * len(rows)
         if isinstance(self.run, MLPRun) and self.run.exact_statistics:
@@ -220,6 +221,18 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
         _check_optimiser(optimiser)
     are_pixels = bool(train.x.min() >= 0 and train.x.max() <= 1)
     return Trainer(run, train, model, optimisers, compiled, box=(0, 1) if are_pixels else None)
+
+
+@contextmanager
+def autotuning() -> Iterator[None]:
+    """Let cuDNN time its kernels and take the fastest, unless the caller wants runs to repeat."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark
+    cudnn.benchmark = not (cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
 
 
 def _check_optimiser(optimiser: Any) -> None:

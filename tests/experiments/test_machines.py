@@ -14,19 +14,22 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ATTACKED, lin, nine_samples, wait_until
+from helpers import ATTACKED, Forward, lin, nine_samples, wait_until
 from torch import nn
 
 import stablib
 from stablib.attacks import within_radius
-from stablib.experiments import slurm, workers
+from stablib.experiments import jobs, slurm, workers
 from stablib.experiments.jobs import Job
 from stablib.experiments.store import open_store
 from stablib.progress import counted
 from stablib.replication.lab.session import checked_lab
+from stablib.replication.study import measurements
+from stablib.tools.audit.models import _takes_any_batch
+from stablib.training.data import Data
 from stablib.training.loop import start_training
 from stablib.training.optim import has_bfloat16
-from stablib.training.runs import MLPRun
+from stablib.training.runs import MLPRun, VariantRun
 
 RUN = MLPRun(dataset="noisy_sphere", n=20, depth=1, width=2, epochs=1)
 
@@ -66,6 +69,89 @@ def test_a_gpu_that_cannot_be_used(fault, monkeypatch, tmp_path, capfd):
         assert fault in next(x for x in capfd.readouterr().err.splitlines() if "on cpu" in x)
     finally:
         workers.gpu_fault.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("mode", "gigabytes", "threads", "expected"),
+    [
+        ("Default", 79, 16, 8),
+        ("Default", 24, 16, 4),
+        ("Default", 79, 2, 2),
+        ("Default", 6, 16, 2),
+        ("Exclusive_Process", None, 16, None),
+    ],
+)
+def test_runs_share_a_card_only_where_they_can(mode, gigabytes, threads, expected, monkeypatch):
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=mode))
+    monkeypatch.setattr(workers, "is_exclusive", workers.is_exclusive.__wrapped__)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gigabytes * 2**30, None))
+    assert workers.shared_workers(torch.device("cuda")) == expected
+    if gigabytes is None:  # either a kernel or a look at the memory would open the card
+        monkeypatch.setattr(torch, "ones", None)
+        assert workers.gpu_fault.__wrapped__() is None
+
+
+def test_compare_leaves_cudas_random_state_and_names_its_files_for_windows(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", None)
+    rows = torch.utils.data.TensorDataset(torch.randn(20, 2), torch.arange(20) % 2)
+
+    def compared():
+        variants = {"line": lambda width, shape, classes: nn.Linear(2, 2)}
+        small = {"seeds": 0, "epochs": 1, "points": 1, "store": tmp_path, "device": "cpu"}
+        return stablib.compare(variants, rows, measure=lambda model, data: 7, **small).runs
+
+    assert compared()["lambda"].tolist() == [7]
+    assert not any(set(path.name) & set('<>:"|?*') for path in tmp_path.rglob("*"))
+    (path,) = tmp_path.rglob("lambda-*")
+    path.rename(path.with_name(path.name.replace("lambda", "<lambda>")))  # as a release named it
+    assert compared()["lambda"].tolist() == [7] and not path.exists()
+
+
+def test_training_tunes_cudnn_and_spends_little_on_checkpoints(tmp_path, monkeypatch):
+    now, saved, tuned = [0.0], [], set()
+
+    def loss(scores, y):
+        now[0] += 10  # an epoch is one step
+        tuned.add(torch.backends.cudnn.benchmark)
+        return scores.sum()
+
+    def write(path, tensors, history=None):
+        now[0] += 1
+        saved.append(len(history or ()))
+
+    monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(jobs, "write_tensors", write)
+    variant = stablib.Variant(lambda *_: nn.Sequential(nn.Flatten(), nn.Linear(1024, 3)), loss)
+    setting = {"name": "", "code": "", "dataset": "", "width": 1, "batch_size": 16, "lr": 0.1}
+    run = VariantRun(variant=variant, epochs=25, **setting)
+    jobs.perform(
+        Job(run, open_store(tmp_path), tmp_path, given=nine_samples()), torch.device("cpu")
+    )
+    assert saved == [1, 11, 21, 0] and tuned == {True} and not torch.backends.cudnn.benchmark
+
+
+def test_a_runs_measurements_attack_each_image_once(monkeypatch):
+    attacked, true = [], measurements.pgd
+    monkeypatch.setattr(
+        measurements, "pgd", lambda m, x, y, **k: attacked.append(len(x)) or true(m, x, y, **k)
+    )
+    data = Data("toy", nine_samples().train, nine_samples().test, 3)
+    model, attack = ATTACKED.build((1, 32, 32), 3).eval(), {"epsilon": 0.1, "steps": 2}
+    alone = measurements.complexity_bounds(model, data, **attack, points=9)
+    measurements.gaps_and_norms(model, data, **attack, points=9)
+    measurements.attack_comparison(model, data, **attack, points=2)
+    assert attacked == [9, 9]
+    model[-1].bias.data[0] += 1
+    assert measurements.complexity_bounds(model, data, **attack, points=9) != alone
+
+
+def test_an_export_is_checked_without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    model = Forward(lambda _, x: x * len(x) if torch.backends.cudnn.allow_tf32 else x)
+    assert _takes_any_batch(model, torch.ones(2, 3), torch.device("cpu"))
 
 
 def test_a_card_that_only_emulates_bfloat16(monkeypatch):

@@ -41,9 +41,9 @@ from stablib.certificates.core.guard import ask
 from stablib.certificates.core.matrices import checked_factor, confirmed_top, gram_of
 from stablib.certificates.core.sectors import Region
 from stablib.network.layers import Activation
+from stablib.network.memory import most_values
 
-MOST_VALUES = 2e8  # that a trial should hold at once, which is 1.6 GB
-_TOO_MANY_VALUES = 1.3 * MOST_VALUES  # it is given up here, since that was only forecast
+_OVERDRAFT = 1.3  # times the memory allowed, at which a trial is given up; its size was forecast
 _LEAST_SHARE, _LEAST_WEIGHT = 1e-12, 1e-100  # below these, underflow could distort λ
 _ENDS_AT_ONCE = 64  # limits the memory in use
 
@@ -125,7 +125,7 @@ def propagate(
         region = Region.of(layer, points.values[source], *limits)
         radius = radius.minimum(ask(proposer.radius, i, region, radius))
         generators = sum(block.shape[1] for block in blocks) + region.index.shape[1]
-        if generators * widths[i] > _TOO_MANY_VALUES:
+        if generators * widths[i] > _OVERDRAFT * most_values(radius):
             return None
 
         # The multipliers must leave an ellipsoid, or nothing is proven for that point.

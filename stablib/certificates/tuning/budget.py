@@ -22,6 +22,7 @@ _HEADROOM = 1.2  # over the least work, which proves next to nothing
 _NEARLY_ALL = 0.9 * POINT_BUDGET  # with this much, no caller is told of a cut
 _TIMED_SIDE = 320  # enough for nearly full speed, in a millisecond or two
 _REMEDY = "pass fewer rows, or method='local'"
+_MEMORY = "more memory than it may take: 4 GB on a CPU, or what a GPU has free"
 _FALLBACK = "only the far looser global bound was used, as the local one needs"
 
 
@@ -73,9 +74,7 @@ class Costs:
         ball = budget - CUBE_TRIALS * self.crown if by_crown and not is_timed else budget
         if seconds is None:
             if self.least == math.inf and not by_crown:
-                raise UnsupportedModel(
-                    "the local certificate would take over 4 GB; use method='auto'"
-                )
+                raise UnsupportedModel(f"the local certificate needs {_MEMORY}; use method='auto'")
             ball = max(ball, _HEADROOM * self.least)
         in_a_ball = _HEADROOM * self.least <= ball < math.inf
 
@@ -94,7 +93,7 @@ class Costs:
 
     def _shortfall(self, rows: int, allowed: float, remedy: str) -> str | None:
         if self.least == math.inf:
-            return f"{_FALLBACK} over 4 GB"
+            return f"{_FALLBACK} {_MEMORY}"
         if _HEADROOM * self.least > allowed:
             least = timedelta(seconds=math.ceil(rows * self.least / self.speed))
             return f"{_FALLBACK} at least {least} for {rows} rows; {remedy}"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from stablib.certificates.core.backward import Points
-from stablib.certificates.core.ellipsoid import MOST_VALUES
 from stablib.certificates.core.generators import live_widths, merged_width, narrowest_layers
 from stablib.network.graph import Graph
 from stablib.network.layers import Activation, Conv, Dense, Layer, Reshape, Take
+from stablib.network.memory import most_values
 
 PER_SECOND = 2e10  # on one core
 POINT_BUDGET = 50 * PER_SECOND  # the most that one point gets
@@ -37,11 +37,11 @@ def work(graph: Graph, shapes: list[torch.Size], counts: dict[int, Tensor]) -> T
     """
     widths, narrowest = live_widths(graph, shapes), narrowest_layers(graph, shapes)
     generators = graph.last.bias.new_tensor(shapes[0].numel(), dtype=torch.float32)
-    total = 0 * generators
+    total, most = 0 * generators, most_values(generators)
     is_own = False  # ahead of the first activation, all points share their generators
     for i, layer, _, _ in graph.walk():
         if isinstance(layer, Activation):
-            total = total.where(generators * widths[i] <= MOST_VALUES, math.inf)
+            total = total.where(generators * widths[i] <= most, math.inf)
             if widths[i] <= merged_width(graph):
                 if is_own:
                     total = total + generators * widths[i] ** 2
@@ -53,7 +53,7 @@ def work(graph: Graph, shapes: list[torch.Size], counts: dict[int, Tensor]) -> T
         rows = generators + _BACKWARD_ROWS if is_own else _BACKWARD_ROWS
         total = total + rows * per_row(layer, shapes[i])
         if is_own:
-            total = total.where(generators * widths[i] <= MOST_VALUES, math.inf)
+            total = total.where(generators * widths[i] <= most, math.inf)
     return total
 
 

@@ -1,14 +1,16 @@
 """Where the rows of a notebook's tables come from: the store, or tables that hold them already."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from stablib.experiments.jobs import Job, Measurement, Rows
+from stablib.experiments.store import Store
 from stablib.files import digest
+from stablib.replication.study.datasets import facts_of
 from stablib.replication.study.sweeps import Sweep
-from stablib.replication.study.tables import SETTLED, Source, result_id, stored_result
+from stablib.replication.study.tables import SETTLED, Source, result_id, stored_result, unstarted
 from stablib.training.runs import Run
 
 
@@ -30,9 +32,11 @@ class Ledger:
         }
 
     def _rows(self, name: str, run: Run) -> Rows:
-        job, rows = self.jobs[run], self.rows.get((name, run))
+        job, rows = self.jobs.get(run), self.rows.get((name, run))
         final = rows is not None and all(row["status"] in SETTLED for row in rows)
-        if rows is None or (not final and job.entry.record_file.exists()):
+        if job is None:
+            rows = [unstarted(run)]
+        elif rows is None or (not final and job.entry.record_file.exists()):
             rows = self.rows[name, run] = stored_result(job, self.sweeps[name].source_of(run))
         return [
             row | {key: getattr(run, key) for key in self.sweeps[name].settings} for row in rows
@@ -65,6 +69,22 @@ def open_ledger(
         ledger.jobs[run] = _asking_for(job, wanted)
         ledger.rows.update({(name, run): rows for name, rows in found.items()})
     return ledger
+
+
+def traces(known: dict[str, Rows], store: Store) -> Callable[[Run], bool]:
+    """Return a cheap test of whether the tables or the store may hold something of a run."""
+    names = "dataset", "depth", "width", "seed"
+    rows = [rows[0] for rows in known.values()]
+    records = [entry.record().get("settings", {}) for entry in store.entries()]
+    seen = {
+        (*map(each.get, names), size) for each in rows + records for size in (each.get("n"), None)
+    }
+
+    def has_trace(run: Run) -> bool:
+        called = run.dataset, facts_of(run.dataset).title
+        return any((name, run.depth, run.width, run.seed, run.n) in seen for name in called)
+
+    return has_trace
 
 
 def _asking_for(job: Job, sources: Mapping[str, Source]) -> Job:

@@ -1,7 +1,7 @@
 """What a notebook works with: its checked parameters, the run store and its result tables."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from stablib.experiments.dispatch import device_of, perform_all
 from stablib.experiments.jobs import Job, Measurement, Rows, machine
 from stablib.experiments.settings import Settings, injected_names, reject_unknown
 from stablib.experiments.store import Store, chosen_folder, open_store
-from stablib.experiments.workers import choose_device
+from stablib.experiments.workers import choose_device, shared_workers
 from stablib.files import digest, read_json, write_json
 from stablib.progress import repeating
-from stablib.replication.lab.ledger import Ledger, open_ledger
+from stablib.replication.lab.ledger import Ledger, open_ledger, traces
 from stablib.replication.lab.parameters import parameter_names, resolve
 from stablib.replication.study.datasets import own_part
 from stablib.replication.study.grids import DataGrid, Grid, VGGGrid
@@ -32,6 +32,7 @@ from stablib.replication.study.tables import (
     set_aside_displaced,
     write_table,
 )
+from stablib.training.data import needs_download
 from stablib.training.optim import has_bfloat16
 from stablib.training.runs import Run
 
@@ -112,6 +113,8 @@ class Lab:
         workers = self.settings.workers
         if workers is None and self.device.type == "cpu" and self.settings.profile == "quick":
             workers = min(4, torch.get_num_threads())  # its small networks gain little from threads
+        elif workers is None and self.settings.executor == "local" and not self.settings.redraw:
+            workers = shared_workers(self.device)
         runs = wanted_runs(self.notebook, self.grid, self.settings.only)
         lab = replace(self, settings=replace(self.settings, workers=workers))
         tables = {
@@ -170,14 +173,28 @@ class Lab:
             raise _no_result(jobs[0])
         return jobs
 
-    def ledger(self, sweeps: Mapping[str, Sweep], store: Store) -> Ledger:
-        jobs = {run: self.job(run, store) for sweep in sweeps.values() for run in sweep.runs}
-        either = self.settings.mixed_precision is None
-        return open_ledger(sweeps, jobs, known_results(self.out_dir / "tables"), either)
+    def ledger(
+        self, sweeps: Mapping[str, Sweep], store: Store, wanted: Collection[Run] | None = None
+    ) -> Ledger:
+        """Find each run's rows. That takes its data, so unwanted runs with no trace are spared."""
+        known, runs = (
+            known_results(self.out_dir / "tables"),
+            [r for s in sweeps.values() for r in s.runs],
+        )
+        if wanted is not None:
+            has_trace = traces(known, store)
+            runs = [
+                run
+                for run in runs
+                if run in wanted
+                or (has_trace(run) and not needs_download(run.dataset, self.data_dir))
+            ]
+        jobs = {run: self.job(run, store) for run in runs}
+        return open_ledger(sweeps, jobs, known, self.settings.mixed_precision is None)
 
     def _fill(self, sweeps: Mapping[str, Sweep], runs: Sequence[Run]) -> None:
         store = open_store(self.settings.store_dir)
-        ledger = self.ledger(sweeps, store)
+        ledger = self.ledger(sweeps, store, set(runs))
         for name, table in ledger.tables().items():
             set_aside_displaced(self._path(name), table, store)
 

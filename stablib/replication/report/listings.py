@@ -19,9 +19,10 @@ from stablib.replication.study.parts import PARTS, obstacles, parts_of, wanted_r
 from stablib.replication.study.sweeps import planned
 from stablib.replication.study.tables import SETTLED
 from stablib.training.data import DATASETS, Data, Split, needs_download
-from stablib.training.loop import start_training
+from stablib.training.loop import autotuning, start_training
 from stablib.training.runs import MLPRun, Run, VGGRun, run_from
 
+_GPU_BURST = 4  # steps
 # Roughly the passes there and back that each measurement makes for one point of a split.
 PASSES: dict[str, Callable[[dict[str, Any]], float]] = {
     "gaps_and_norms": lambda given: 2 * given["steps"],
@@ -45,13 +46,8 @@ def dry_run(labs: Sequence[Lab]) -> str:
     device, trained, rows = labs[0].local_device, set[Run](), []
     for lab in sorted(labs, key=lambda lab: lab.notebook == "03"):  # notebook 4 has its runs
         sweeps = planned(lab.notebook, lab.grid)
-        at_hand = {
-            k: replace(s, runs=[r for r in s.runs if _has_data(r, lab)]) for k, s in sweeps.items()
-        }
-        ledger, wanted = (
-            lab.ledger(at_hand, store),
-            wanted_runs(lab.notebook, lab.grid, lab.settings.only),
-        )
+        wanted = set(wanted_runs(lab.notebook, lab.grid, lab.settings.only))
+        ledger = lab.ledger(sweeps, store, {run for run in wanted if _has_data(run, lab)})
         for part, runs in parts_of(lab.notebook, lab.grid).items():
             for run in (run for run in runs if run in wanted):
                 status = ledger.status(run) if run in ledger.jobs else "new (needs download)"
@@ -80,12 +76,12 @@ def dry_run(labs: Sequence[Lab]) -> str:
         settles=[PARTS[p].settles for p in parts.index]
     )
     lines = [
-        each.assign(**each[times].map(_duration)).to_string(index=False) + "\n"
+        each.assign(**each[times].map(duration)).to_string(index=False) + "\n"
         for each in (table, parts.reset_index())
     ]
     lines.append(
         f"{len(runs)} runs, {runs['status'].isin(['stored', 'in tables']).sum()} stored. Estimated "
-        f"time on one {device.type} device: {_duration(table[times].sum().sum())}.\nThis assumes "
+        f"time on one {device.type} device: {duration(table[times].sum().sum())}.\nThis assumes "
         "that every MLP runs to its epoch cap. The time of a measurement is scaled from that of a "
         "training step, and is rough. --only PART runs one part."
     )
@@ -125,10 +121,10 @@ def training_seconds(run: Run, device: torch.device) -> float:
     if not isinstance(probe, VGGRun):
         return steps * _step_seconds(probe, device)
     probe = replace(probe, weight_decay=5e-4, lr=0.1, draw_subset=False)
-    plain = _step_seconds(replace(probe, epsilon=0, step_size=0, attack_steps=0), device)
-    timed = min(probe.attack_steps, 2)
-    attack = _step_seconds(replace(probe, attack_steps=timed), device) - plain if timed else 0
-    return steps * (plain + max(attack, 0) * probe.attack_steps / max(timed, 1))
+    if device.type == "cuda" or probe.attack_steps <= 3:  # else a whole step is too long to time
+        return steps * _step_seconds(probe, device)
+    one, three = (_step_seconds(replace(probe, attack_steps=k), device) for k in (1, 3))
+    return steps * (one + max(three - one, 0) * (probe.attack_steps - 1) / 2)
 
 
 def _first_alike(dataset: str) -> str:
@@ -146,14 +142,18 @@ def _step_seconds(run: Run, device: torch.device) -> float:
     batch = Split(x, torch.arange(run.batch_size, device=device) % facts.classes)
     trainer = start_training(run, Data(run.dataset, batch, batch, facts.classes))
     times: list[float] = []
-    while len(times) < 5 and (device.type == "cuda" or sum(times) < 2):
-        started = time.perf_counter()
-        float(trainer.step(batch.x, batch.y, generator))  # reading the loss waits for the device
-        times.append(time.perf_counter() - started)
+    # A GPU's first steps choose its kernels. After them it works while the host goes on, as in
+    # training, so only the last step of a burst is waited for.
+    burst = _GPU_BURST if x.is_cuda else 1
+    with autotuning():
+        while len(times) < 3 and (x.is_cuda or sum(times) < 1):
+            started = time.perf_counter()
+            float([trainer.step(batch.x, batch.y, generator) for _ in range(burst)][-1])
+            times.append((time.perf_counter() - started) / burst)
     return min(times)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"

@@ -1,5 +1,6 @@
 """What the notebooks measure on a trained model. Each function returns the rows of a table."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import product
@@ -17,6 +18,7 @@ from stablib.certificates.error import certified_margins
 from stablib.certificates.lipschitz import lipschitz_bound
 from stablib.certificates.norms import model_norms
 from stablib.certificates.radius import certificates
+from stablib.experiments.fingerprint import fingerprint
 from stablib.experiments.jobs import Rows
 from stablib.network.classifier import margins, percentile, prepare
 from stablib.network.inputs import batches
@@ -180,10 +182,8 @@ def gaps_and_norms(
     """
     row: dict[str, Any] = {}
     for name, split in data.splits.items():
-        part = split.head(points)
-        attacked = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
-        clean = _margins(model, split)
-        robust = torch.minimum(_margins(model, Split(attacked, part.y)), clean[: len(part)])
+        clean, attacked = _margins(model, split), _attacked(model, split, points, epsilon, steps)
+        robust = torch.minimum(attacked, clean[: len(attacked)])
         for kind, values in (("clean", clean), ("robust", robust)):
             row[f"{kind}_{name}_error"] = float((values <= 0).double().mean())
             if name == "train":
@@ -211,9 +211,7 @@ def complexity_bounds(
     model: nn.Module, data: Data, epsilon: float, steps: int, points: int | None
 ) -> Rows:
     """Bound the robust gap in every way, at the 5th percentile of attacked training margins."""
-    part = data.train.head(points)
-    attacked = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
-    gamma, n = percentile(_margins(model, Split(attacked, part.y)), 5), len(data.train)
+    gamma, n = percentile(_attacked(model, data.train, points, epsilon, steps), 5), len(data.train)
     bounds = model_norms(model, data.train.x).bounds(n=n, gamma=gamma, epsilon=epsilon, p=math.inf)
     return [
         {
@@ -231,8 +229,7 @@ def complexity_bounds(
 def margin_brackets(model: nn.Module, data: Data, epsilon: float, steps: int, points: int) -> Rows:
     """Return the worst margin of each of the first training samples, from above and from below."""
     part = data.train.head(points)
-    attacked = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
-    above = _margins(model, Split(attacked, part.y)).tolist()
+    above = _attacked(model, data.train, points, epsilon, steps).tolist()
     below = certified_margins(model, part.x, part.y, epsilon=epsilon).tolist()
     return [{"sample": i, "attacked": above[i], "certified": below[i]} for i in range(len(part))]
 
@@ -242,10 +239,25 @@ def attack_comparison(
 ) -> Rows:
     """Robust test error by the paper's PGD and by `robust_error`, on the same points."""
     test = data.test.head(points)
-    attacked = pgd(model, test.x, test.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
-    worst = torch.minimum(_margins(model, test), _margins(model, Split(attacked, test.y)))
+    worst = _margins(model, test).minimum(_attacked(model, data.test, points, epsilon, steps))
     strong = robust_error(model, test.x, test.y, epsilon=epsilon)
     return [{"points": len(test), "pgd": float((worst <= 0).double().mean()), "strong": strong}]
+
+
+def _attacked(
+    model: nn.Module, split: Split, points: int | None, epsilon: float, steps: int
+) -> Tensor:
+    """Return the first samples' margins under PGD. A run's measurements share one attack."""
+    kept, part = _attacks(fingerprint(model), split.fingerprint, epsilon, steps), split.head(points)
+    if not kept or len(kept[0]) < len(part):
+        moved = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
+        kept[:] = [_margins(model, Split(moved, part.y))]
+    return kept[0][: len(part)].to(part.x.device)
+
+
+@functools.lru_cache(maxsize=4)
+def _attacks(*_: Any) -> list[Tensor]:
+    return []
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from stablib.files import digest, read_json, write_atomically
 from stablib.progress import say
 from stablib.replication.study.datasets import facts_of
 from stablib.training.data import DATASETS
-from stablib.training.runs import NETWORKS, VGGRun
+from stablib.training.runs import NETWORKS, Run, VGGRun
 
 Source = Measurement | Callable[[Job], Rows]
 SETTLED = ("done", "diverged")
@@ -126,10 +126,23 @@ def stored_result(job: Job, source: Source) -> Rows:
     return [facts | origin | row for row in ([{}] if rows is None else rows)]
 
 
+def unstarted(run: Run) -> dict[str, Any]:
+    """Return the row of a run whose data has not been read, so that it has no key yet."""
+    size = run.n or facts_of(run.dataset).size
+    return _described(run, digest(run.settings()), size) | {"epochs": 0, "status": "new"}
+
+
 def _labels(job: Job) -> dict[str, Any]:
-    run, train = job.run, job.data.train
-    labels = {"run": f"#{job.entry.key[:8]}", "dataset": facts_of(run.dataset).title}
-    sizes = {"n": len(train), "depth": run.depth, "width": run.width, "seed": run.seed}
+    train, test = job.data.train, job.data.test
+    labels = _described(job.run, job.entry.key, len(train)) | {"d": train.x[0].numel()}
+    if job.given:  # a user's classes need not be balanced
+        labels["constant_error"] = 1 - int(test.y.bincount().max()) / len(test)
+    return labels
+
+
+def _described(run: Run, key: str, n: int) -> dict[str, Any]:
+    labels = {"run": f"#{key[:8]}", "dataset": facts_of(run.dataset).title}
+    sizes = {"n": n, "depth": run.depth, "width": run.width, "seed": run.seed}
     if isinstance(run, VGGRun):
         recipe = {"training": run.training, "weight_decay": run.weight_decay, "lr": run.lr}
         recipe["tau"] = run.tau
@@ -137,9 +150,7 @@ def _labels(job: Job) -> dict[str, Any]:
         settings = run.settings()
         recipe = {"sharpness": settings["sharpness"]}
         recipe |= {"network": NETWORKS[settings["network"]]} if "network" in settings else {}
-    if job.given:  # its classes need not be balanced
-        sizes["constant_error"] = 1 - int(job.given.test.y.bincount().max()) / len(job.given.test)
-    return labels | sizes | recipe | {"d": train.x[0].numel()}
+    return labels | sizes | recipe
 
 
 def network_of(table: pd.DataFrame) -> str:

@@ -67,7 +67,7 @@ def open_case(options: Options) -> Case:
         raise ValueError("an audit needs both a model and data; leave out both for a demonstration")
     device, subjects, asked = choose_device(options.device), load_subjects(options), options
     notes = [note for subject in subjects for note in subject.notes]
-    model, shape = subjects[0].model, subjects[0].shape
+    model, shape = moved(subjects[0].model, device), subjects[0].shape
     reading: dict[str, Any] = {"shape": shape, "options": options, "notes": notes}
     test, train = load_samples(options.data, "test", model, **reading), None
     if options.train_data is not None:

@@ -1,5 +1,6 @@
 """`stablib audit`: run notebook 7 on the user's files, and render it without its code."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,16 @@ import nbformat
 
 from stablib.display.execution import execute, notebook_path
 from stablib.display.page import write_page
+from stablib.experiments.workers import choose_device, is_exclusive
 from stablib.readers.options import read_options
 from stablib.tools.audit.case import open_case
 
 
 def run_audit(out: Path, values: dict[str, Any]) -> Path:
     out = out.expanduser().resolve()
-    open_case(read_options(values))  # bad input fails here, before an earlier report is touched
+    # Bad input fails here, before an earlier report is touched.
+    choose_device((options := read_options(values)).device)
+    open_case(replace(options, device="cpu") if is_exclusive() else options)
     if any(out.glob("0[1-6]_*.ipynb")):
         raise ValueError(f"{out} holds the report of `stablib run`; choose another --out")
     out.mkdir(parents=True, exist_ok=True)

@@ -65,7 +65,8 @@ def norms(findings: Sequence[Findings]) -> pd.DataFrame:
         value = Context(3, ROUND_CEILING).plus(Context(12).power(10, Decimal(log10)))
         return f"{value:,f}" if -3 <= value.adjusted() < 6 else f"{value:g}"
 
-    return side_by_side(findings, lambda f: {k: plain(v) for k, v in f.numbers["norms"].items()})
+    table = side_by_side(findings, lambda f: {k: plain(v) for k, v in f.numbers["norms"].items()})
+    return table.assign(quantity=table["quantity"].str.replace("1,inf", "(1,∞)"))
 
 
 def _bracket(lower: float, upper: float) -> dict[str, str]:

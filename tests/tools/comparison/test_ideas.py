@@ -103,7 +103,7 @@ def test_two_measures_that_disagree_are_both_shown():
 
 def test_a_model_that_predicts_one_class_wins_nothing(compare):
     y = np.arange(1000) < 10
-    x = np.random.default_rng(0).normal(size=(1000, 2)) + 9 * np.c_[y]
+    x = np.random.default_rng(0).normal(0, 0.2, size=(1000, 2)) + 1.5 * np.c_[y]
 
     def decayed(model):
         groups = [{"params": [model.weight], "weight_decay": 0.3}, {"params": [model.bias]}]
@@ -112,6 +112,7 @@ def test_a_model_that_predicts_one_class_wins_nothing(compare):
     variants = {"base": line, "decayed": Variant(line, optimiser=decayed)}
     result = compare(variants, (x, y), seeds=[0, 1, 2], epochs=25, batch_size=200, points=10)
     (row,) = result.verdicts.itertuples()
+    assert result.runs["test_accuracy"].tolist() == [1, 0.99] * 3
     assert row.difference > 0 and (row.verdict, row.evidence) == ("not tested", "")
     assert "decayed do no better than a model that predicts one class" in row.note
 

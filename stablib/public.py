@@ -27,7 +27,7 @@ PUBLIC = {
     "stablib.bounds.geometry": """
         halfspace_distance ball_distance polytope_distance linear_margin grid_margin sign ramp""",
     # Training and storing.
-    "stablib.training.data": "DATASETS SPHERE_NOISE Data Split load_data",
+    "stablib.training.data": "DATASETS SPHERE_NOISE Data Split class_name load_data",
     "stablib.training.models": "Heaviside mlp vgg count_parameters",
     "stablib.training.optim": "Muon orthogonalise sam_backward has_bfloat16",
     "stablib.training.runs": "MLPRun VGGRun",
@@ -38,7 +38,7 @@ PUBLIC = {
     "stablib.display.plots": """
         use_theme panels lines columns show tabulate state itemise over_seeds verdicts digits
         bracketed accuracy_band against_accuracy boundary_pairs by_dataset by_network pixels
-        COLOURS BLUE BROWN GREEN GREY ORANGE PINK PURPLE RED SKY""",
+        plain_ticks COLOURS BLUE BROWN GREEN GREY ORANGE PINK PURPLE RED SKY""",
     "stablib.replication.lab.session": "Lab open_lab checked_lab",
     "stablib.replication.study.measurements": "gaps_and_norms radius_grid_protocol",
     "stablib.replication.study.controls": "co_stability_bracket weight_norms",
@@ -52,6 +52,7 @@ PUBLIC = {
     "stablib.replication.study.regime_b": "constant_error COLLAPSE",
     "stablib.replication.study.predictors": "predictors correlations weakest_within",
     "stablib.replication.study.reference": "network test_images unavailable",
+    "stablib.replication.report.summary": "show_published",
     "stablib.readers.options": "read_options",
     "stablib.tools.audit.case": "open_case",
     "stablib.tools.audit.findings": """

@@ -15,6 +15,11 @@ from stablib.files import write_atomically
 FOLDER = "STABLIB_EXPORTS"  # `stablib run` and `stablib audit` set it for each notebook
 UNDER_WAY = ".under-way"  # lists the files of a run, which a killed notebook cannot do itself
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = r"[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
+_ESTIMATE = (
+    rf"^(?P<value>{_NUMBER})(?:(?P<unit>[% a-z]*?) \[(?P<low>{_NUMBER}), (?P<high>{_NUMBER})\]"
+    rf"| ± (?P<sd>{_NUMBER}))?(?P<rest>$|[:% ].*)"
+)
 
 
 def slug(text: str) -> str:
@@ -47,7 +52,23 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     write_atomically(path, text.encode(errors="replace"))
 
 
+def with_numbers_apart(table: pd.DataFrame) -> pd.DataFrame:
+    """Give a column each to the parts of cells such as "1.5 ± 0.2" or "1.5 [1.1, 1.9]"."""
+    columns = []
+    for name, cells in table.items():
+        text = cells.astype(str).str.replace("−", "-")
+        parts = text.str.extract(_ESTIMATE)
+        if parts[["sd", "low"]].isna().all(axis=None):
+            columns.append(cells.to_frame())
+            continue
+        words = (parts.pop("unit").fillna("") + parts.pop("rest").fillna(cells)).str.strip(" :")
+        parts = parts.apply(pd.to_numeric).assign(note=words.where(words != ""))
+        parts = parts.dropna(axis=1, how="all").add_prefix(f"{name}, ")
+        columns.append(parts.rename(columns={f"{name}, value": name}))
+    return pd.concat(columns, axis=1) if columns else table
+
+
 def _inert(cell: object) -> object:
     """A spreadsheet would run some text as a formula; an apostrophe keeps it text."""
     is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS)
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if is_formula and not re.fullmatch(_NUMBER, str(cell)) else cell

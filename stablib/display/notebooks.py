@@ -4,7 +4,7 @@ import copy
 import html
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -47,8 +47,18 @@ class Body:
     prose: str = ""  # as Markdown
 
 
-def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bool = True) -> Body:
-    """Render a notebook. `exports` is the folder of its files, below the page's folder `root`."""
+def rendered(
+    notebook: Any,
+    root: Path,
+    exports: str,
+    prefix: str = "",
+    code: bool = True,
+    links: Mapping[str, str] | None = None,
+) -> Body:
+    """Render a notebook. `exports` is the folder of its files, below the page's folder `root`.
+
+    `links` holds the page of each notebook, by its number.
+    """
     notebook, used = tidied(notebook), Counter[str]()
     headings, figures = list[Heading](), list[Caption]()
 
@@ -69,7 +79,7 @@ def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bo
         ]
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.metadata["markup"] = markdown_to_html(cell.source, heading)
+            cell.metadata["markup"] = markdown_to_html(_linked(cell.source, links or {}), heading)
         for output in cell.get("outputs", [])[:]:
             own = output.get("metadata", {}).get("stablib", {})
             # The page draws its own captions, and a warning would show a path of this machine.
@@ -79,7 +89,7 @@ def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bo
             own["link"] = file if (root / file).is_file() else None
             if "image/png" in output.get("data", {}):
                 title = output.data.get("text/plain", "").removeprefix("<Figure: ")[:-1]
-                section = next((h.anchor for h in headings[::-1] if h.level == 2), "")
+                section = next((h.anchor for h in headings[::-1]), "")
                 place = f"{prefix}{len(figures) + 1}", anchor(f"figure {title}"), section
                 figures.append(Caption(*place, title, own.get("note", ""), own["link"]))
                 output.metadata["caption"] = vars(figures[-1])
@@ -87,6 +97,16 @@ def rendered(notebook: Any, root: Path, exports: str, prefix: str = "", code: bo
     exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     return Body(exporter.from_notebook_node(notebook)[0], headings, figures, code, prose)
+
+
+def _linked(source: str, links: Mapping[str, str]) -> str:
+    """Link the numbers in such words as "notebook 4" and "notebooks 5 and 6"."""
+
+    def link(number: re.Match[str]) -> str:
+        return f"[{number[0]}]({links[number[0]]})" if number[0] in links else number[0]
+
+    mention = r"[Nn]otebooks? \d\b((,| and| to) \d\b)*"
+    return re.sub(mention, lambda words: re.sub(r"\d", link, words[0]), source)
 
 
 def symbols_in(prose: str) -> str:

@@ -13,9 +13,10 @@ import pandas as pd
 import seaborn as sns
 from IPython.display import display
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from stablib.display import exports
 from stablib.experiments.intervals import Claim
@@ -83,6 +84,13 @@ def lines(
     elif (ticks := sorted(table[x].unique())) and len(ticks) <= 7:
         axes.set_xticks(ticks, [f"{tick:,.4g}" if tick < 1e3 else f"{tick:,.0f}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
+
+
+def plain_ticks(axis: Axis) -> None:
+    """Label a logarithmic axis at 1, 2 and 5, in plain digits."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(NullLocator())
 
 
 def columns(
@@ -187,7 +195,7 @@ def tabulate(table: pd.DataFrame, form: str = ".4g", name: str | None = None) ->
     with pd.option_context("display.max_colwidth", None):
         markup, text = table.to_html(border=0, **options), table.to_string(**options)
     if path := exports.free_path(exports.slug(name or " ".join(map(str, table))), ".csv"):
-        exports.write_csv(path, table)
+        exports.write_csv(path, exports.with_numbers_apart(table))
     metadata = {"stablib": {"file": path.name}} if path else {}
     display({"text/html": markup, "text/plain": text}, raw=True, metadata=metadata)
 
@@ -224,18 +232,14 @@ def verdicts(claims: Sequence[Claim]) -> None:
     """Display a table of claims, each with the paper's value, ours and the verdict."""
 
     def row(claim: Claim) -> dict[str, str]:
-        ours = digits(claim.ours)
-        if math.isfinite(claim.low):
-            ours += f" [{digits(claim.low)}, {digits(claim.high)}]"
-        ours += f": {claim.effect}"
         return {
             "claim": f"{claim.claim} ({claim.dataset}, {claim.architecture})",
             "in the paper": claim.paper_value,
-            "ours": claim.reason or ours.replace("nan:", "undefined:"),
+            "ours": claim.reason or f"{claim.stated}: {claim.effect}",
             "verdict": claim.verdict,
         }
 
-    tabulate(pd.DataFrame(map(row, claims)))
+    tabulate(pd.DataFrame(map(row, claims)), name="verdicts")
 
 
 def accuracy_band(

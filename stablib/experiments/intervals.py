@@ -9,6 +9,7 @@ from scipy import stats
 
 Interval = tuple[float, float, float]
 UNDEFINED = (math.nan, math.nan, math.nan)
+GROWTH, LOG_RATIO = "100 ln of the factor for a doubling", "log10 of the ratio"
 _OF_A_CHECK = {"supported": "agrees", "contradicted": "disagrees"}
 
 
@@ -28,6 +29,23 @@ class Claim:
     level: float = 0.95  # of the interval
     requires: str = ""  # what its runs must meet
     reason: str = ""  # why it is not tested; empty if it is
+    unit: str = ""  # of `ours` and its interval, where they are logarithms
+
+    @property
+    def stated(self) -> str:
+        """The effect and its interval as every page gives them, with any logarithm undone."""
+        values = np.array([self.ours, self.low, self.high])
+        if self.unit == GROWTH:
+            (ours, low, high), words = (
+                (f"{v:+.0f}" for v in 100 * np.expm1(values / 100)),
+                "% a doubling",
+            )
+        elif self.unit == LOG_RATIO:
+            (ours, low, high), words = (f"{v:#.3g}".rstrip(".") for v in 10**values), " times"
+        else:
+            (ours, low, high), words = (f"{v:#.3g}".rstrip(".") for v in values), ""
+        text = f"{ours}{words} [{low}, {high}]" if self.low <= self.high else ours + words
+        return "undefined" if math.isnan(self.ours) else text.replace("-", "−")
 
     @property
     def verdict(self) -> str:

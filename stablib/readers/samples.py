@@ -15,6 +15,7 @@ from stablib.network.isolation import frozen_copy
 from stablib.network.outputs import scores_in
 from stablib.readers.options import Options, first_few
 from stablib.readers.sources import read_source
+from stablib.training.data import DATASETS, class_name
 
 Shape = tuple[int, ...]
 SMALLEST_FLAT_IMAGE = 256  # fewer columns than this are taken for features, not pixels
@@ -52,6 +53,8 @@ def load_samples(
     x, picture = _as_the_model_takes_it(x, model, shape, options.layout, notes)
     classes = prepare(model, x, labelled=False)[0].classes
     labels, names = _class_indices(None if options.no_labels else source.y, classes, options, notes)
+    if name in DATASETS and not options.classes and classes == DATASETS[name].classes:
+        names = [class_name(DATASETS[name].title, k) for k in range(classes)]
     if source.files and labels is not None and len(names) > 10 and names[10] == "10":
         notes.append(
             "Folder names were read as class numbers. torchvision's ImageFolder orders them as "

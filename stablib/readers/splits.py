@@ -168,7 +168,7 @@ def _part(data: Any, split: str, options: Options, notes: list[str]) -> _Part:
 
 def _read_once(data: Any, notes: list[str]) -> _Part:
     """Every run and every epoch gets the same rows, so say where the source would vary them."""
-    dataset = data.dataset if isinstance(data, DataLoader) else data
+    dataset: Any = data.dataset if isinstance(data, DataLoader) else data
     collate = getattr(data, "collate_fn", None)
     if getattr(getattr(data, "sampler", None), "replacement", False):
         data = DataLoader(dataset, data.batch_size, collate_fn=collate)

@@ -116,9 +116,9 @@ def load_weights(
     state = model.state_dict(keep_vars=True)
     # safetensors saves a weight that two layers share under one of its names.
     shared = {id(state[wanted[name]]): t for name, t in given.items() if name in wanted}
-    given |= {
-        n: shared[key] for n in wanted.keys() - given if (key := id(state[wanted[n]])) in shared
-    }
+    for name in wanted.keys() - given.keys():
+        if (twin := shared.get(id(state[wanted[name]]))) is not None:
+            given[name] = twin
     missing = [n for n in wanted if n not in given and not n.endswith("num_batches_tracked")]
     extra = [n for n in given if n not in wanted and not n.endswith("num_batches_tracked")]
     left_out = [name for name in extra if _is_training_state(name, given[name], wanted)]

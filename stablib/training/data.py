@@ -45,6 +45,10 @@ DATASETS = {
     ),
     "noisy_sphere": Facts("Noisy sphere (synthetic)", (SPHERE_DIMENSION,), 2, 10_000),
 }
+CLASS_NAMES = {
+    "CIFAR-10": "airplane automobile bird cat deer dog frog horse ship truck".split(),  # noqa: SIM905
+    "Fashion-MNIST": "top trouser pullover dress coat sandal shirt sneaker bag boot".split(),  # noqa: SIM905
+}
 # The torchvision class of each download, and what it looks for in the data folder.
 DOWNLOADS = {
     "mnist": ("MNIST", "MNIST/raw/ with the four unpacked idx files"),
@@ -135,6 +139,11 @@ def padding(shape: Sequence[int], side: int) -> tuple[int, int, int, int]:
     """Return the border (left, right, top, bottom) that brings an image up to this side."""
     rows, columns = (max(0, side - size) for size in shape[-2:])
     return columns // 2, columns - columns // 2, rows // 2, rows - rows // 2
+
+
+def class_name(title: str, number: float) -> str:
+    """Name a class of the data set with this title, or else give its number."""
+    return CLASS_NAMES[title][int(number)] if title in CLASS_NAMES else str(int(number))
 
 
 def is_own(name: str) -> bool:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from stablib.display.plots import pixels
 from stablib.replication.study.tables import describe_scale, finished
+from stablib.training.data import class_name
 
 IMAGES = 4
 
@@ -56,6 +57,7 @@ def _images(rows: pd.DataFrame) -> list[dict[str, Any]]:
     for row in rows.head(IMAGES).to_dict("records"):
         image, point = pixels([row["image"], row["point"]], row["channels"])
         change = 0.5 + (point - image) / (2 * np.abs(point - image).max() + 1e-12)
+        row |= {key: class_name(row["dataset"], row[key]) for key in ("predicted", "becomes")}
         shown.append(row | {"png": _png(np.concatenate([image, point, change], 2))})
     return shown
 

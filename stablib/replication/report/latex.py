@@ -1,6 +1,5 @@
 """The claims as a LaTeX table that pdfLaTeX can read."""
 
-import math
 import re
 
 import pandas as pd
@@ -9,24 +8,26 @@ from pylatexenc.latexencode import RULE_REGEX, UnicodeToLatexConversionRule, Uni
 # The library escapes text and knows Greek. These are the symbols of our claims that it lacks.
 OURS = {"₁₀": r"$_{10}$", "Ẽ": r"\~{E}", "‖": r"$\|$"}
 HEAD = r"""% Needs \usepackage{booktabs,longtable}.
-\begingroup\footnotesize
-\begin{longtable}{p{.4\linewidth}p{.15\linewidth}p{.2\linewidth}l}
+% claims.csv defines each effect, and names its runs.
+\begingroup\scriptsize\setlength{\tabcolsep}{3pt}
+\begin{longtable}{@{}p{.52\linewidth}p{.28\linewidth}p{.16\linewidth}@{}}
 \toprule
-Claim, effect and runs & In the paper & Ours [interval] & Verdict \\ \midrule \endhead
+Claim (a star marks the primary ones) & Ours [interval] & Verdict \\ \midrule \endhead
 """
 FOOT = "\\bottomrule\n\\end{longtable}\n\\endgroup\n"
 
 
 def claims_table(claims: pd.DataFrame) -> str:
     rows = []
-    for row in claims.sort_values("role", ascending=False, kind="stable").itertuples():
-        ours = "undefined" if math.isnan(row.ours) else f"{row.ours:.3g}"
-        if not math.isnan(row.low):
-            ours += f" [{row.low:.3g}, {row.high:.3g}], {100 * row.level:.4g}%"
-        claim = f"{row.paper}, {row.role}: {row.claim}. Effect: {row.effect}. {row.scale}."
-        cells = claim, row.paper_value, row.reason or ours.replace("-", "−"), row.verdict
-        rows.append(" & ".join(rf"\raggedright {escaped(c)}" for c in cells) + r" \tabularnewline")
-    return HEAD + "\n\\addlinespace\n".join(rows) + "\n" + FOOT
+    for names, own in claims.groupby(["paper", "dataset", "architecture"], sort=False):
+        title = escaped("Paper {}: {}, {}".format(*names))
+        rows.append(rf"\addlinespace[2pt]\multicolumn{{3}}{{@{{}}l}}{{\textbf{{{title}}}}} \\")
+        for row in own.itertuples():
+            ours = "" if row.reason else getattr(row, "stated", f"{row.ours:.3g}")
+            cells = row.claim + "*" * (row.role == "primary"), ours, row.verdict
+            texts = (rf"\raggedright {escaped(cell)}" for cell in cells)
+            rows.append(" & ".join(texts) + r" \tabularnewline")
+    return HEAD + "\n".join(rows) + "\n" + FOOT
 
 
 def escaped(text: str) -> str:

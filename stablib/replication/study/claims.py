@@ -34,19 +34,21 @@ JUDGES: dict[str, Callable[[pd.DataFrame], Iterator[Claim]]] = {
 
 def claims_table(tables: Path) -> pd.DataFrame:
     """Return the papers' claims that the result tables in this folder speak to."""
-    return _judged(tables).query("role != 'check'").reset_index(drop=True)
+    return all_claims(tables).query("role != 'check'").reset_index(drop=True)
 
 
 def checks_table(tables: Path) -> pd.DataFrame:
     """Judge the checks on those claims: bounds, efforts and recipes that no paper speaks of."""
-    return _judged(tables).query("role == 'check'").reset_index(drop=True)
+    return all_claims(tables).query("role == 'check'").reset_index(drop=True)
 
 
-def _judged(tables: Path) -> pd.DataFrame:
+def all_claims(tables: Path) -> pd.DataFrame:
+    """Return the claims and the checks together."""
     rows = [
-        asdict(claim) | {"verdict": claim.verdict, "table": name}
+        asdict(claim) | {"verdict": claim.verdict, "table": name, "stated": claim.stated}
         for name, judge in JUDGES.items()
         if finished(tables, name) is not None
         for claim in judge(read_table(tables / f"{name}.csv"))
     ]
-    return pd.DataFrame(rows, columns=[*(f.name for f in fields(Claim)), "verdict", "table"])
+    released = [item.name for item in fields(Claim) if item.name != "unit"]
+    return pd.DataFrame(rows, columns=[*released, "verdict", "table", "unit", "stated"])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from stablib.experiments.intervals import UNDEFINED, Claim, Interval, seed_interval, slope
+from stablib.experiments.intervals import GROWTH, UNDEFINED, Claim, Interval, seed_interval, slope
 from stablib.replication.study.distances import crossed_interval, unpacked
 from stablib.replication.study.verdicts import NOT_CLAIMED, Question, Requirement, judge
 
@@ -108,6 +108,8 @@ def control_claims(table: pd.DataFrame, when: str = "") -> Iterator[Claim]:
         is_cnn = "network" in runs and runs["network"].iloc[0] == "CNN"
         for bound, (name, method) in MEASURES.items():
             question = _check(name + when, method)
+            if when:  # a control that stops early is meant not to fit
+                question = replace(question, requires=REGIME[:1])
             if is_cnn and bound == "attack":
                 question = replace(question, paper_value=FULL_VERSION, is_check=False)
             if bound == "attack" or (runs["bound"] == bound).any():
@@ -152,7 +154,8 @@ def _rises(name: str, method: str) -> Question:
         paper="A",
         claim=f"{name} rises with width",
         paper_value=FIGURE,
-        effect=f"growth per doubling of width (%, in logarithms), {method}",
+        effect=f"growth for each doubling of the width, {method}",
+        unit=GROWTH,
         of_seed=_growth,
         requires=REGIME,
         varies=("width", 2),

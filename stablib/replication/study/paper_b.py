@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from stablib.experiments.intervals import Claim, seed_interval, slope
+from stablib.experiments.intervals import LOG_RATIO, Claim, seed_interval, slope
 from stablib.replication.study.regime_b import (
     ACTS,
     ACTS_IF_ANY,
@@ -28,6 +28,7 @@ from stablib.replication.study.verdicts import NOT_CLAIMED, Question, Requiremen
 # The primary claims, on CIFAR-10: VGG-11's product and W are larger after adversarial training,
 # and across decays the product goes with the robust gap.
 PRIMARY_DATA, PRIMARY_DEPTH, PRIMARY_COUNT = "CIFAR-10", 11, 3
+TRAININGS = ("standard", "adversarial")
 # log10 of the ratio of Frobenius products, read off the plot in the authors' repository.
 PLOTTED = {
     "CIFAR-10": {11: 1.1, 13: 1.5, 16: 1.8, 19: 1.9},
@@ -117,6 +118,14 @@ def _were_read_first(rows: pd.DataFrame) -> pd.Series:
     return rows[list(recipe)].eq(pd.Series(recipe)).all(axis=1) & (rows["seed"] <= 2)
 
 
+def main_pair(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the first network's runs on the most images. New seeds replace those read first."""
+    rows = table.query("dataset == dataset.iloc[0] and depth == depth.iloc[0]")
+    rows = rows[rows["n"] == rows["n"].max()]
+    is_new = ~rows["seed"].isin(rows.loc[_were_read_first(rows), "seed"])
+    return rows[is_new] if is_new.any() else rows
+
+
 def complexity_claims(table: pd.DataFrame) -> Iterator[Claim]:
     """Judge the table `vgg_runs`: adversarial against standard training."""
     for dataset, runs in with_weight_factors(table).groupby("dataset", sort=False):
@@ -147,15 +156,17 @@ def _larger_weights(rows: pd.DataFrame, family: int) -> Iterator[Claim]:
     plotted = plotted_ratio(*rows[["dataset", "depth"]].iloc[0])
     product = _between_trainings(
         "Adversarial training gives a larger norm product",
-        f"{plotted} (Figure 2, from the authors' plot)" if plotted > 0 else "the sign (Figure 2)",
-        "log₁₀ of the ratio of Frobenius products",
+        f"{10**plotted:,.0f} times (Figure 2, from the authors' plot)"
+        if plotted > 0
+        else "the sign (Figure 2)",
+        "the ratio of Frobenius products",
         _difference("log10_frobenius", 1),
         FOR_A_PRODUCT,
     )
     factor = _between_trainings(
         "W_adv > W_std",
         "the sign (§6.1, Figures 3 and 4)",
-        "log₁₀ W_adv/W_std, Frobenius norm, γ_adv under attack",
+        "W_adv/W_std, Frobenius norm, γ_adv under attack",
         _difference("log10_W_frobenius", 1),
         FOR_A_MARGIN,
     )
@@ -176,14 +187,14 @@ def _pair(rows: pd.DataFrame) -> Iterator[Claim]:
     one_inf = _between_trainings(
         "Adversarial training gives a larger (1,∞) norm product",
         "the sign (Figure 5)",
-        "log₁₀ of the ratio of products",
+        "the ratio of products",
         _difference("log10_one_inf", 1),
         FOR_A_PRODUCT,
     )
     margins = _between_trainings(
         "Adversarial margins are smaller",
         "the sign (Figure 6)",
-        "log₁₀ γ_std/γ_adv, γ_adv under attack",
+        "γ_std/γ_adv, γ_adv under attack",
         _difference("log10_gamma", -1),
         FOR_A_MARGIN,
     )
@@ -197,17 +208,17 @@ def _pair(rows: pd.DataFrame) -> Iterator[Claim]:
     with_clean_margins = _between_trainings(
         "W_adv > W_std, with clean margins",
         f"{NOT_CLAIMED}; the authors' code saves these margins",
-        "log₁₀ W_adv/W_std, Frobenius norm, both γ clean",
+        "W_adv/W_std, Frobenius norm, both γ clean",
         _difference("log10_W_clean", 1),
         FOR_A_PRODUCT,
     )
     clean_margins = replace(
         with_clean_margins,
         claim="Adversarial margins are smaller, on clean images",
-        effect="log₁₀ γ_std/γ_adv, both clean",
+        effect="γ_std/γ_adv, both clean",
         of_seed=_difference("log10_gamma_clean", -1),
     )
-    for question in (one_inf, margins, clean_gap):
+    for question in (one_inf, margins, replace(clean_gap, unit="")):
         yield judge(question, rows)
     for question in (with_clean_margins, clean_margins):
         yield judge(replace(question, is_check=True), rows)
@@ -231,7 +242,9 @@ def _between_trainings(
     of_seed: Callable[[pd.DataFrame], float],
     requires: tuple[Requirement, ...],
 ) -> Question:
-    return Question("B", claim, paper_value, effect, of_seed, requires, varies=("training", 2))
+    return Question(
+        "B", claim, paper_value, effect, of_seed, requires, ("training", 2), unit=LOG_RATIO
+    )
 
 
 def _sizes(rows: pd.DataFrame) -> Iterator[Claim]:
@@ -348,7 +361,7 @@ def _decay_thresholds(runs: pd.DataFrame) -> Iterator[Claim]:
     still_larger = _between_trainings(
         "Failed at decay 0.01, adversarial training still has the larger norms",
         "the sign (§6.1)",
-        "log₁₀ of the ratio of Frobenius products",
+        "the ratio of Frobenius products",
         _difference("log10_frobenius", 1),
         (ACTS, FAILS),
     )

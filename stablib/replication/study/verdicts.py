@@ -47,6 +47,7 @@ class Question:
     # For an effect that is not a mean over seeds: its interval, from the rows and the level.
     interval: Callable[[pd.DataFrame, float], Interval] | None = None
     is_check: bool = False  # on a claim, and not one that the paper makes
+    unit: str = ""
 
 
 def judge(question: Question, rows: pd.DataFrame) -> Claim:
@@ -76,6 +77,7 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
         level=level,
         requires="; ".join(each.text for each in question.requires),
         reason=reason,
+        unit=question.unit,
     )
 
 

@@ -165,6 +165,7 @@ def _errors(
         return {"predictions changed by attack": robust["robust"]} if robust else {}
 
     def clean(part: Samples) -> float:
+        assert part.y is not None
         classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
         return 100 * float((classifier.labels(x).cpu() != part.y).double().mean())
 

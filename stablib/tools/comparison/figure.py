@@ -50,8 +50,8 @@ def drawn(runs: pd.DataFrame, scale: str) -> Figure:
             ax.set_xticks(range(len(widths)), [f"{width:g}" for width in widths])
             ax.use_sticky_edges = False
             ax.set_ylim(bottom=0)
-        for width, mark in zip(widths, _MARKS, strict=False):
-            trade.scatter([], [], 24, color="0.4", marker=mark, label=f"width {width:g}")
+        for width, shape in zip(widths, _MARKS, strict=False):
+            trade.scatter([], [], 24, color="0.4", marker=shape, label=f"width {width:g}")
         trade.set(xlabel="test accuracy (%)", ylabel="$S(f)$, attacked")
         bars[0].legend()
         trade.legend()

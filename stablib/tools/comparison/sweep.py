@@ -123,7 +123,7 @@ def compare(
     ]
     limits = None if box is None else [as_tensor(each, torch.float64).tolist() for each in box]
     setting = {"points": points, "box": limits, "norm": norm or "l2", "method": method}
-    further = {"scale": units, "effort": None if effort == "default" else effort}
+    further: dict[str, Any] = {"scale": units, "effort": None if effort == "default" else effort}
     further |= {"seconds": seconds and seconds / len(runs)}
     further |= {"threat": None if epsilon is None else [epsilon, norm or "linf"]}
     further = {name: value for name, value in further.items() if value is not None}

@@ -9,10 +9,10 @@ from urllib.parse import unquote, urlsplit
 import helpers
 import pandas as pd
 import pytest
-
-from stablib.replication.report import latex
 from stablib.replication.report.overview import TOPICS
 from stablib.replication.report.overview.finding import answer
+
+from stablib.replication.report import latex
 from stablib.replication.report.pages import write_report
 from stablib.replication.study import paper_b
 from stablib.replication.study.claims import claims_table

@@ -35,7 +35,7 @@ lab: $(READY)  ## Open the notebooks in JupyterLab
 notebooks: $(READY)  ## Rewrite the committed outputs, from an empty store
 	OMP_NUM_THREADS=1 $(BIN)/python tests/refresh_notebooks.py
 
-reference: $(READY)  ## Rewrite docs/reference.md from the public docstrings
+reference: $(READY)  ## Rewrite docs/reference.md and the README's table of findings
 	$(BIN)/python tests/write_reference.py
 
 $(READY): pyproject.toml

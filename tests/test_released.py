@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import nbformat
+import pandas as pd
 import pytest
 import torch
 from helpers import relu_net
@@ -167,3 +168,18 @@ def test_released_tables_are_redrawn_and_judged(tmp_path):
     assert set(claims_table(out / "tables")["verdict"]) == {"not tested"}
     for path in (RELEASED / "report").rglob("*.*"):
         assert (out / path.relative_to(RELEASED / "report")).read_bytes() == path.read_bytes()
+
+
+def test_the_released_overview_still_follows_its_tables(tmp_path):
+    from stablib.report.overview import TOPICS, findings
+    from stablib.report.overview.finding import answer, growth
+
+    (tables := tmp_path / "tables").mkdir()
+    table = pd.read_csv(Path(__file__).parents[1] / "reports/cpu/tables/stability.csv")
+    table.assign(mean=1 / table["width"]).to_csv(tables / "stability.csv", index=False)
+    finding = TOPICS["stability-and-width"](tables, claims := claims_table(tables))
+    assert finding.headline == "Wider networks are less stable under attack"
+    assert "multiplies S by 0.50" in growth(claims.head(1), "A doubling", "S")[0]
+    assert [each["name"] for each in findings(tmp_path, claims)] == ["stability-and-width"]
+    mixed = pd.DataFrame({"verdict": ["supported", "contradicted"]})
+    assert answer(mixed, "it rises", "it falls") == "Only some of the runs show that it rises"

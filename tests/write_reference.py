@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the public names' docstrings: `python tests/write_reference.py`."""
+"""Write docs/reference.md and the README's findings: `python tests/write_reference.py`."""
 
 import importlib
 import inspect
@@ -6,8 +6,11 @@ import re
 from pathlib import Path
 
 from stablib.public import PUBLIC
+from stablib.replication.report.summary import COLUMNS, main_claims, published_folder
+from stablib.replication.study.claims import all_claims
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+README = PAGE.parents[1] / "README.md"
 HEAD = """# Reference
 
 These are the names that a release promises; [the API](api.md) says how the main ones fit together.
@@ -46,5 +49,16 @@ def reference():
     return "\n".join(parts)
 
 
+def readme():
+    """The README, with the table of findings that the published tables give."""
+    table = main_claims(all_claims(published_folder() / "tables"))[COLUMNS]
+    lines = [
+        " | ".join(["", *row, ""]).strip() for row in [COLUMNS, ["---"] * 5, *table.to_numpy()]
+    ]
+    before, _, rest = README.read_text("utf-8").partition("<!-- findings -->\n")
+    return "\n".join([f"{before}<!-- findings -->", *lines, rest[rest.index("<!-- end -->") :]])
+
+
 if __name__ == "__main__":
     PAGE.write_text(reference(), "utf-8")
+    README.write_text(readme(), "utf-8")

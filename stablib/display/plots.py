@@ -32,7 +32,7 @@ COLOURS = {
         (GREY, ["spectral", "left out", "radii to 2"]),
         (GREEN, ["eclipse", "train"]),
         (PURPLE, ["test"]),
-        (SKY, ["tuned"]),
+        (SKY, ["tuned", "radii to 0.1"]),
         ("0.2", ["upper bound"]),
     )
     for name in names

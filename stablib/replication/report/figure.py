@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -27,21 +28,27 @@ def width_panel(ax: Axes, tables: Path) -> str | None:
     plots.plain_ticks(ax.yaxis)
     for name, own in rows[rows["bound"] == "attacked"].groupby("dataset"):
         end = own.groupby("width")["mean"].mean()
-        _label(ax, str(name), (end.index[0], end.iloc[0]), (0, -13))
+        beside = {"xytext": (-2, 12), "textcoords": "offset points", "rotation": 15, "size": 8}
+        ax.annotate(name, (end.index[0], end.iloc[0]), color=plots.RED, **beside)
     for name in ("attacked", "certified"):
         ax.plot([], [], color=plots.COLOURS[name], label=name)
     caption = (
-        "Class stability lies between what an attack finds and what a certificate proves; each "
-        f"data set has its own kind of line ({describe_scale(rows)})."
+        "A: class stability lies between what an attack finds and what a certificate proves, and "
+        f"each data set has its own kind of line ({describe_scale(rows)})."
     )
-    if (proof := finished(tables, "proof")) is not None:
-        for k, (width, own) in enumerate(proof[proof["side"] == "lower"].groupby("width")):
-            mean = np.mean([distances.unpacked(text) for text in own["lower"]])
-            label = None if k else "certified, at length"
-            ax.plot(width, mean, "*", color=plots.BLUE, markersize=12, label=label)
-            caption += (
-                "" if k else f" A star is our slowest certificate, on {own['dataset'].max()}."
+    if (proof := finished(tables, "proof")) is not None and proof["side"].nunique() == 2:
+        proof = proof[proof["dataset"] == proof["dataset"].iloc[0]]
+        means = [distances.unpacked(row[row["side"]]).mean() for _, row in proof.iterrows()]
+        narrow, *wide = pd.Series(means, proof["width"]).groupby("width").mean().items()
+        for k, end in enumerate(wide):
+            ax.plot(
+                *end, "*", color=plots.BLUE, markersize=12, label=None if k else "best certificate"
             )
+            ax.plot([narrow[0], end[0]], [narrow[1]] * 2, "k:", linewidth=1)
+        caption += (
+            f" A star above the dotted line proves a rise on {proof['dataset'].iloc[0]}, on "
+            f"{proof['points'].max()} test images."
+        )
     ax.legend(loc="lower right", fontsize=8)
     return caption
 
@@ -52,19 +59,20 @@ def norm_panel(ax: Axes, tables: Path) -> str | None:
         return None
     rows = paper_b.main_pair(table)
     pairs = rows.pivot_table("log10_frobenius", "training", "seed").reindex(paper_b.TRAININGS)
-    ax.plot(pairs.index, 10**pairs, color="0.6", zorder=1)
-    for name, values in pairs.iterrows():
-        ax.scatter([name] * len(values), 10**values, color=plots.COLOURS[str(name)])
-    caption = "A line joins the two networks of one seed"
+    times = 10 ** (pairs - pairs.iloc[0])
+    ax.plot(times.index, times, color="0.6", zorder=1)
+    for name, values in times.iterrows():
+        ax.scatter([name] * len(values), values, color=plots.COLOURS[str(name)])
     if (theirs := paper_b.plotted_ratio(*rows[["dataset", "depth"]].iloc[0])) > 0:
-        start = pairs.iloc[0].mean()
-        ax.plot(
-            pairs.index, 10 ** np.array([start, start + theirs]), "k:", label="the paper's ratio"
-        )
+        ax.plot(times.index, [1, 10**theirs], "k:", label="the paper's")
         ax.legend(loc="upper left", fontsize=8)
     ax.set(title="B: does robust training enlarge weights?", xlabel="training", xmargin=0.25)
-    ax.set(yscale="log", ylabel="product of the layers' norms")
-    return f"{caption} ({describe_scale(rows)})."
+    ax.set(yscale="log", ylabel="norm product, relative to standard")
+    plots.plain_ticks(ax.yaxis)
+    return (
+        "B: the product of the layers' norms, where a line joins the two networks of one seed "
+        f"({describe_scale(rows)})."
+    )
 
 
 def curve_panel(ax: Axes, tables: Path) -> str | None:
@@ -86,7 +94,7 @@ def curve_panel(ax: Axes, tables: Path) -> str | None:
     ax.set(ylabel="accuracy under attack (%)", ylim=(0, 102))
     ax.legend(loc="upper right", fontsize=8)
     return (
-        "The area under a curve is paper A's stability, with errors counted as 0, and the space "
+        "Both: the area under a curve is paper A's stability, with errors counted as 0, and the space "
         f"between the two is paper B's robust gap ({describe_scale(rows)})."
     )
 
@@ -128,7 +136,3 @@ def drawn(
             ax.add_artist(legend)
             ax.legend_ = None
     return figure, " ".join(captions)
-
-
-def _label(ax: Axes, text: str, at: tuple[float, float], by: tuple[int, int]) -> None:
-    ax.annotate(text, at, by, textcoords="offset points", color=plots.RED, fontsize=8)

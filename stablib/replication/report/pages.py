@@ -52,7 +52,7 @@ EVIDENCE = {
 _ELSEWHERE = {"with n": "depth-size-and-data", "Across decays": "does-the-gap-go-with-the-norms"}
 # What each table's runs are for, in the order in which missing runs are put down to them.
 _PURPOSES = {
-    "vgg_runs": "paper B's two kinds of training",
+    "vgg_runs": "paper B's further pairs of VGGs",
     "decay_runs": "paper B's sweep of weight decay",
     "vgg_radii": "other radii of attack",
     "vgg_map": "other recipes",

@@ -43,9 +43,9 @@ _MAIN = (
         "04",
         "proof",
         "S(f) is proven",
-        "That rise holds against every attack",
+        "The rise holds against every possible attack",
         "not claimed",
-        "It compares two widths: the wide one's certificate less the narrow one's attack",
+        "The number is a wide network's certified mean less the narrowest one's attacked mean",
     ),
     _Main(
         "04",
@@ -76,7 +76,7 @@ _MAIN = (
         "decay_runs",
         "Across decays",
         "Smaller weights go with a smaller robust gap",
-        "“positively correlated”",
+        "a positive correlation",
         "A gap also closes when training fails",
     ),
 )
@@ -108,7 +108,9 @@ def _cells(main: _Main, claim: pd.Series, claims: pd.DataFrame, stands_in: bool)
         claim["paper_value"].partition(" (")[0] if "times" in claim["paper_value"] else main.paper
     )
     if reason := claim["reason"]:
-        return [paper, "", "not tested", reason[0].upper() + reason[1:]]
+        is_waiting = reason.startswith(("it needs", "none of"))
+        caveat = "Too few of its runs are trained" if is_waiting else reason[0].upper() + reason[1:]
+        return [paper, "", "not tested", caveat]
     verdict, caveat = claim["verdict"], main.caveat
     if stands_in:
         verdict, caveat = f"{verdict}, to be confirmed", _READ_FIRST

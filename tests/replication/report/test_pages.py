@@ -2,21 +2,23 @@
 
 import html
 import re
+import shlex
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import helpers
 import pandas as pd
 import pytest
-from stablib.replication.report.overview import TOPICS
-from stablib.replication.report.overview.finding import answer
 
-from stablib.replication.report import latex
+from stablib.cli import _parser
+from stablib.display.exports import with_numbers_apart
+from stablib.files import digest, read_json
 from stablib.replication.report.pages import write_report
+from stablib.replication.report.runner import plan
 from stablib.replication.study import paper_b
 from stablib.replication.study.claims import claims_table
-from stablib.replication.study.tables import read_table
 
 ROOT = Path(__file__).parents[3]
 PUBLISHED = ROOT / "reports" / "cpu"
@@ -38,11 +40,6 @@ def report(tmp_path_factory):
 def browser():
     with helpers.browser() as opened:
         yield opened
-
-
-def headlines(page):
-    found = re.findall(r'<h3 id="(.*?)"><a .*?>(.*?)</a>', page.read_text())
-    return [html.unescape(text) for anchor, text in found if anchor in TOPICS]
 
 
 @pytest.mark.slow
@@ -93,48 +90,66 @@ def test_a_reader_moves_the_width_and_hides_the_code_in_the_dark(report, browser
     assert not tab.locator(".highlight:visible").count()
 
 
-def test_every_claim_and_figure_has_its_files(report):
+@pytest.mark.slow
+def test_the_first_screen_has_a_finding_and_a_phone_can_read_the_figures(report, browser):
+    tab = browser.new_context(java_script_enabled=False).new_page()
+    tab.set_viewport_size({"width": 1280, "height": 800})
+    tab.goto((report / "index.html").as_uri())
+    wide, findings = (tab.locator(name).bounding_box() for name in ("picture img", "table.main"))
+    assert wide["y"] + wide["height"] < 800 and wide["width"] > 2 * wide["height"]
+    assert findings["y"] < tab.locator("details.warning").bounding_box()["y"]
+    tab.set_viewport_size({"width": 390, "height": 800})
+    tab.reload()
+    assert tab.locator("picture img").bounding_box()["height"] > 2 * 350
+    tab.goto((report / "04_stability_estimation.html").as_uri())
+    (figure := tab.locator(".zoom img").nth(6)).click()
+    assert figure.bounding_box()["width"] > 700 and tab.evaluate(CLIPPED) == []
+
+
+def test_every_tested_claim_links_to_a_figure_and_every_figure_to_its_file(report):
     index = (report / "index.html").read_text()
-    claims = pd.read_csv(report / "claims.csv")
-    rows = len(claims) + len(pd.read_csv(report / "checks.csv"))
-    assert len(re.findall(r'evidence"><a href="0\d_\w+\.html#', index)) == rows
-    assert (report / "claims.tex").read_text().count(r"\tabularnewline") == len(claims)
+    claims = pd.concat(pd.read_csv(report / name) for name in ("claims.csv", "checks.csv"))
+    cells = re.findall(r'"verdict ([\w-]+)">[^<]*</span>\n<span class="small evidence">(.*)', index)
+    assert len(cells) == len(claims)
+    assert all("#figure-" in links for verdict, links in cells if verdict != "not-tested")
+    count = (claims["role"] != "check").sum()
+    assert (report / "claims.tex").read_text().count(r"\tabularnewline") == count
     for page in report.glob("[0b]*.html"):
         assert page.read_text().count("<figure") == page.read_text().count('.pdf">PDF') > 0, page
     assert sum(path.stat().st_size for path in PUBLISHED.rglob("*.*")) < 25e6
 
 
-def test_the_readme_has_the_overviews_findings(report):
-    readme = " ".join((ROOT / "README.md").read_text().split())
-    section = readme.partition("## Findings")[2].partition("## ")[0]
-    listed = re.findall(r"- \*\*(.*?)\.\*\*", section)
-    assert listed == headlines(report / "index.html") == headlines(PUBLISHED / "index.html") != []
+def test_no_page_mentions_a_notebook_that_it_does_not_link(report):
+    for page in report.glob("*.html"):
+        text = re.sub(r"(?s)<pre>.*?</pre>", "", page.read_text())
+        assert re.findall(r"[Nn]otebooks? \d.{30}", text) == [], page
 
 
-def test_a_finding_follows_its_table(tmp_path):
-    table = read_table(PUBLISHED / "tables" / "stability.csv")
-    table["mean"] /= table["width"]
-    table.to_csv(tmp_path / "stability.csv", index=False)
-    finding = TOPICS["stability-and-width"](tmp_path, claims_table(tmp_path))
-    assert finding.headline == "Wider networks are less stable under attack"
-    table["mean"] *= table["width"] ** 3
-    table.to_csv(tmp_path / "stability.csv", index=False)
-    finding = TOPICS["stability-and-width"](tmp_path, claims_table(tmp_path))
-    assert "On MNIST and CIFAR-10 a rise is proven" in " ".join(finding.sentences)
+def test_the_footers_commands_give_the_published_grids(report):
+    commands = re.findall(r"<code>stablib (run \w.*?)</code>", (report / "index.html").read_text())
+    grids = {}
+    for command in commands:
+        options = vars(_parser().parse_args(shlex.split(html.unescape(command))))
+        values = dict(options["parameters"]) | {"profile": options["profile"]}
+        grids |= {lab.notebook: digest(asdict(lab.grid)) for lab in plan(options["steps"], values)}
+    settings = {path.stem: read_json(path) for path in PUBLISHED.glob("settings/*.json")}
+    assert grids == {step: digest(record["grid"]) for step, record in settings.items()}
 
 
-@pytest.mark.parametrize(
-    ("verdicts", "headline"),
-    [
-        (["not tested"], "These runs do not test whether it rises"),
-        (["supported", "not tested"], "It rises"),
-        (["contradicted"], "It falls"),
-        (["supported", "contradicted"], "Only some of the runs show that it rises"),
-        (["inconclusive", "contradicted"], "The runs do not show that it rises"),
-    ],
-)
-def test_a_headline_goes_no_further_than_its_verdicts(verdicts, headline):
-    assert answer(pd.DataFrame({"verdict": verdicts}), "it rises", "it falls") == headline
+def test_exported_tables_hold_numbers():
+    cells = ["−1.50 ± 0.20", "undefined", "2.00 (only 1 of 3 runs)"]
+    table = pd.DataFrame({"name": ["007", "1 a", "b"], "mean": cells})
+    table["ours"] = ["+42% a doubling [+34, +50]", "0.5 [−0.1, 1.1]: why", "not tested"]
+    apart = with_numbers_apart(table).fillna(9).to_dict("list")
+    assert apart == {
+        "name": ["007", "1 a", "b"],
+        **{"mean": [-1.5, 9, 2], "mean, sd": [0.2, 9, 9]},
+        "mean, note": [9, "undefined", "(only 1 of 3 runs)"],
+        **{"ours": [42, 0.5, 9], "ours, low": [34, -0.1, 9], "ours, high": [50, 1.1, 9]},
+        "ours, note": ["% a doubling", "why", "not tested"],
+    }
+    for path in PUBLISHED.glob("exports/*/*.csv"):
+        assert not re.search(r"\d ± \d|(^|,)'[-+]\d", path.read_text(), re.M), path
 
 
 def test_the_maps_effects_are_separated_and_need_the_whole_map():
@@ -150,5 +165,5 @@ def test_the_maps_effects_are_separated_and_need_the_whole_map():
 def test_text_stays_text_in_latex():
     claims = claims_table(PUBLISHED / "tables")
     assert latex.claims_table(claims).isascii() and "U+" not in latex.claims_table(claims)
-    text = latex.claims_table(claims.head(1).assign(scale="\\input{x} 5% & $a_b#\n\nc"))
+    text = latex.claims_table(claims.head(1).assign(claim="\\input{x} 5% & $a_b#\n\nc"))
     assert r"{\textbackslash}input\{x\} 5\% \& \$a\_b\# c" in text

@@ -238,7 +238,7 @@ def test_the_product_and_both_readings_of_the_margin_are_kept_apart(tmp_path):
     claims = judged(tmp_path, "vgg_runs", rows).loc[[PRODUCT, W, f"{W}, with clean margins"]]
     assert claims["ours"].tolist() == approx([0.3, 2.3, -0.7])
     assert claims["verdict"].tolist() == ["supported", "supported", "disagrees"]
-    assert claims["paper_value"].iloc[0].startswith("1.1")
+    assert claims["paper_value"].iloc[0].startswith("13 times")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Each still has its headline. Its sentences are now its claims, and its figure is
 """
 
 import base64
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -130,6 +131,10 @@ TOPICS = {"stability-and-width": against_width, "co-stability": co_stability}
 TOPICS |= {"steps-and-convolutions": other_networks, "stability-or-norms": norms_as_predictors}
 TOPICS |= {"larger-weights": larger_weights, "the-sign": the_sign, "depth": across_depths}
 TOPICS |= {"weight-decay": weight_decay, "the-bounds": the_bounds}
+
+
+# The three modules that held those functions are all this one now.
+full_version = norms = stability = sys.modules[__name__]
 
 
 def findings(folder: Path, claims: pd.DataFrame) -> list[dict[str, Any]]:

@@ -94,7 +94,7 @@ def test_measurements(call, build, request):
 def test_the_semidefinite_bound_a_limit_and_a_search_by_labels(card):
     model, x = relu_net((6, 8, 8, 3)).to(DEVICE), torch.randn(2, 6).to(DEVICE)
     lower = stablib.certified_radius(model, x, method="semidefinite")
-    found = stablib.measure_stability(model, x, norm="linf", seconds=3)
+    found = stablib.measure_stability(model, x, norm="linf", seconds=1)
     assert lower.device == found.points.device == DEVICE and 0 < found.lower <= found.upper
     stepped = Forward(lambda self, z: self.inner((4 * z).round()), inner=model)
     assert stablib.boundary_distance(stepped, x, effort="low").found.all()

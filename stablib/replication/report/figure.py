@@ -94,8 +94,8 @@ def curve_panel(ax: Axes, tables: Path) -> str | None:
     ax.set(ylabel="accuracy under attack (%)", ylim=(0, 102))
     ax.legend(loc="upper right", fontsize=8)
     return (
-        "Both: the area under a curve is paper A's stability, with errors counted as 0, and the space "
-        f"between the two is paper B's robust gap ({describe_scale(rows)})."
+        "Both: the area under a curve is paper A's stability, with errors counted as 0, and the "
+        f"space between the two is paper B's robust gap ({describe_scale(rows)})."
     )
 
 

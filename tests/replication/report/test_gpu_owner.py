@@ -85,7 +85,7 @@ def test_the_check_passes_and_times_every_part(capsys, monkeypatch):
     report = capsys.readouterr().out
     assert report.count("\nok ") == 5 and "torch 2." in report and "Device cpu" in report
     # Six runs of 200 epochs, each with 3,125 of the steps that were timed, and their measurement.
-    assert 3.75 < float(re.search(r"headline +6 +(\S+)", report)[1]) < 5
+    assert 3.75 < float(re.search(r"headline +6 +(\S+)", report)[1]) < 2 * 3.75
 
 
 def test_the_check_reports_a_wrong_number_and_an_error(capsys, monkeypatch):

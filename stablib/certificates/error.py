@@ -30,6 +30,7 @@ from stablib.schedule import Schedule, Step, scheduled
 EFFORTS = {"low": (0, 0), "default": (0.7 * PER_SECOND, 256), "high": (20 * PER_SECOND, 4096)}
 _TUNINGS = {"low": None, "default": ROUNDS[0], "high": ROUNDS[2]}  # of the semidefinite bound
 _PASSES_A_STEP = 3  # of tuning: back to the input, and then the gradient of that
+_RELAXED_CUBE = 5  # full trials in a ball, which the semidefinite bound costs on a cube
 _ATTACK_STEPS = 15  # enough to break most rows that can be broken
 
 
@@ -210,12 +211,16 @@ def certified_margins(
 
 
 @isolated
-def affordable_rows(model: nn.Module, x: Any, norm: str, seconds: float) -> int:
-    """Estimate how many rows of x `certified_error` takes in that time; at least one."""
+def affordable_rows(
+    model: nn.Module, x: Any, norm: str, seconds: float, effort: str = "default"
+) -> int:
+    """Estimate how many undecided rows of x `certified_error` takes in that time; at least one."""
     classifier, x = prepare(model, x, labelled=False)
-    costs = Costs.of(Proof.of(classifier, x[:1], None).points(slice(1)))
+    costs = Costs.of(sample := Proof.of(classifier, x[:1], None).points(slice(1)))
     by_crown = norm == "linf" and costs.crown <= POINT_BUDGET
-    cost = (costs.crown if by_crown else min(costs.usual, POINT_BUDGET)) + EFFORTS["default"][0]
+    cost = costs.crown if by_crown else min(costs.usual, POINT_BUDGET)
+    if by_crown and effort != "low":
+        cost += EFFORTS[effort][0] + is_relaxable(sample) * _RELAXED_CUBE * costs.usual
     return int(min(len(x), max(1, seconds * costs.speed / cost)))
 
 

@@ -1,7 +1,6 @@
 """What becomes of each sample within the attack's radius."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,13 @@ from torch import nn
 
 from stablib.attacks.within_radius import Threat, broken_rows
 from stablib.certificates.error import affordable_rows, safe_rows
-from stablib.network.tracing import UnsupportedModel
 from stablib.stability import Stability
 from stablib.tools.audit.case import Case
 
 WRONG, ATTACKED, PROVEN = "misclassified", "attacked", "proven"
 UNDECIDED, UNTRIED = "undecided", "no proof tried"
 # Without --seconds, proofs are planned by estimates, so that an audit repeats exactly.
-_PLANNED_SECONDS = {"low": 20, "default": 20, "high": 120}
+_PLANNED_SECONDS = {"low": 12, "default": 12, "high": 120}
 
 
 def after_attack(
@@ -40,15 +38,18 @@ def after_attack(
 def after_proofs(
     case: Case, model: nn.Module, found: Stability, outcomes: pd.Series, seconds: float | None
 ) -> pd.Series:
-    """Try to prove as many of the open samples as the time allows, evenly spaced among them."""
+    """Try a cheap proof and then a costly one, each on as many open samples as the time allows."""
     (x, y, threat), reading = _arguments(case, found)
-    rows, outcomes = np.flatnonzero(outcomes == UNTRIED), outcomes.copy()
-    with suppress(UnsupportedModel):  # the audit gives that reason with the distances
-        if len(rows):
-            planned = seconds / 2 if seconds else _PLANNED_SECONDS[case.options.effort]
-            count = affordable_rows(model, x[rows], threat.norm, planned)
+    outcomes, planned = outcomes.copy(), _PLANNED_SECONDS[case.options.effort]
+    efforts = ["low", "default"] if threat.norm == "linf" else ["default"]  # l2 has no cheap one
+    seconds = seconds and seconds / len(efforts)
+    for effort in efforts:
+        if len(rows := np.flatnonzero(outcomes.isin([UNTRIED, UNDECIDED]))):
+            count = affordable_rows(model, x[rows], threat.norm, seconds or planned, effort)
             rows = rows[np.linspace(0, len(rows) - 1, count).round().astype(int)]
-            is_safe = safe_rows(model, x[rows], y[rows], threat, seconds=seconds, **reading)
+            is_safe = safe_rows(
+                model, x[rows], y[rows], threat, effort=effort, seconds=seconds, **reading
+            )
             outcomes[rows] = np.where(is_safe.cpu(), PROVEN, UNDECIDED)
     return outcomes
 

@@ -122,7 +122,7 @@ def test_samples_that_there_was_no_time_to_prove_are_counted(files, monkeypatch)
     given = {"model": "my net.py:line", "weights": "good.pt", "data": "données.npz"}
     case = open_case(read_options(given | {"epsilon": 0.5}))
     findings, far = examine(case, case.subjects[0]), np.abs(files[:, 0])
-    untried = ((far > 0.5) & (far < 0.5 * 2**0.5)).sum() - 1  # the l2 radius proves the others
+    untried = ((far > 0.5) & (far < 0.5 * 2**0.5)).sum() - 2  # the l2 radius proves the others
     assert untried > 0 and f"counts {untried} samples" in " ".join(proven(case, findings))
     low, high = 5 * ((far > 0.5).sum() - untried), 5 * (far > 0.5).sum()
     assert answer(case, findings).endswith(f"lies between {low}% and {high}%.")

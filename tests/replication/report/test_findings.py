@@ -1,0 +1,106 @@
+"""The README and the discussion say what the published tables say."""
+
+import re
+
+import pytest
+from write_reference import README, readme
+
+from stablib.replication.report.pages import findings_stamp
+from stablib.replication.report.summary import main_claims, published_folder
+from stablib.replication.study import distances, paper_b
+from stablib.replication.study.claims import all_claims
+from stablib.replication.study.tables import finished
+from stablib.tools.audit.summary import down, up
+
+TABLES = published_folder() / "tables"
+STAMP, _, TEXT = (published_folder() / "discussion.md").read_text("utf-8").partition("\n")
+# Names and settings, which are no results.
+GIVEN = r"CIFAR-10|VGG-11|Theorem 9|[Ww]idth 128( to 512)?|[Ww]idth 512|to 1024|9[59]% of|10,000"
+GIVEN += r"|200 epochs|3 steps of PGD and not 20|exceed 1|counted as 0"
+
+
+@pytest.fixture(scope="module")
+def claims():
+    return all_claims(TABLES)
+
+
+def of_paper_a(claim):
+    mlps = finished(TABLES, "stability").query("dataset == 'CIFAR-10'")
+    mlps = mlps.groupby("width")[["epochs", "test_accuracy"]].mean()
+    fixed = finished(TABLES, "fixed_epochs").query("dataset == 'CIFAR-10' and width == 128")
+    proof = finished(TABLES, "proof")
+    lower, upper = (
+        proof[side].map(distances.unpacked).explode().mean() for side in ("lower", "upper")
+    )
+    areas = distances.areas(finished(TABLES, "mlp_distances")).query("dataset == 'CIFAR-10'")
+    gain = areas.groupby("width")[["train", "test"]].mean().loc[[128, 512]].diff().iloc[1]
+    ends = [
+        claim(c, "MNIST").stated.partition(" [")[0] for c in ("Normalised", "Co-stability by the")
+    ]
+    return [
+        f"{claim('S(f) rises with w', 'MNIST').stated} of the width on MNIST",
+        f"{claim('S(f) rises with w').stated} on CIFAR-10",
+        f"CNNs, by {claim('S(f) rises with w', table='networks').stated}",
+        f"at least {down(lower)}, and width 128 lets an attack within {up(upper)}",
+        f"narrowest {mlps['epochs'][128]:.0f} epochs and the widest {mlps['epochs'][512]:.0f}",
+        f"all train for {fixed['epochs'].max()} epochs",
+        f"the growth is only {claim('S(f) at fixed').stated}",
+        f"fits just {fixed['fit'].mean():.0%}",
+        f"{fixed['test_accuracy'].mean():.1%} against {mlps['test_accuracy'][128]:.1%}",
+        f"by {ends[0]} with one end and by {ends[1]} with the other",
+        f"test accuracy at {claim('S(f) rises with test').ours:.3f}",
+        f"norms correlates at {claim('A larger spectral').ours:.3f}".replace("-", "−"),
+        f"adds {gain['train']:.2f} to the area on training images and only {gain['test']:.2f}",
+    ]
+
+
+def of_paper_b(claim):
+    robust = paper_b.main_pair(finished(TABLES, "vgg_runs")).query("training == 'adversarial'")
+    errors = robust[["robust_train_error", "robust_test_error"]].mean()
+    assert (robust["robust_margin_5"] > 0).tolist().count(False) == 2 == len(robust) - 1
+    ratios = paper_b.ratios(finished(TABLES, "vgg_map")).groupby(["lr", "tau", "n"])
+    ratios = 10 ** ratios["log10_frobenius"].mean()
+    assert ratios.idxmin()[0] == 0.01 and ratios.idxmin()[1] < 0.1
+    bound = finished(TABLES, "vgg_bounds").query("bound == 'Theorem 9'")["log10_gap_bound"]
+    attacks, product = finished(TABLES, "vgg_attacks"), claim("Adversarial training gives")
+    return [
+        f"norms is {product.stated} that",
+        f"plot has {product.paper_value.partition(' (')[0]}",
+        f"product is {ratios.min():.2f} times",
+        "get {:.1%} of their training images wrong and {:.1%}".format(*errors),
+        f"it is {claim('W_adv > W_std, with').stated} as large",
+        f"{bound.dropna().item():.0f} orders of magnitude",
+        f"{attacks['strong'].mean():.1%} robust error, against PGD's {attacks['pgd'].mean():.1%}",
+    ]
+
+
+def test_every_number_of_the_discussion_is_in_the_tables(claims):
+    def claim(start, dataset="CIFAR-10", table=None):
+        own = claims[claims["claim"].str.startswith(start) & (claims["dataset"] == dataset)]
+        return next(r for r in own.itertuples() if not r.reason and table in (None, r.table))
+
+    text = " ".join(TEXT.split())
+    for phrase in of_paper_a(claim) + of_paper_b(claim):
+        assert phrase in text
+        text = text.replace(phrase, "")
+    assert re.findall(r".{20}\d.{20}", re.sub(GIVEN, "", text)) == []
+
+
+def test_the_discussion_and_the_readme_are_about_todays_findings(claims):
+    stamp = findings_stamp(main_claims(claims))
+    assert stamp in STAMP, f"read both against the new table, and then put {stamp} in line 1"
+    assert README.read_text("utf-8") == readme(), "run `make reference`"
+
+
+def test_a_row_follows_its_claim(claims):
+    def rows(table):
+        return main_claims(table).set_index("Claim")
+
+    wider = "A: Wider networks are more stable (CIFAR-10)"
+    assert "At equal epochs" in rows(claims)["Caveat"][wider] and len(rows(claims)) == 8
+    unproven = rows(claims.replace({"verdict": {"agrees": "inconclusive"}}))
+    assert "An attack alone" in unproven["Caveat"][wider] and "not proven" in set(
+        unproven["Verdict"]
+    )
+    untested = rows(claims.assign(reason="2 of 6 runs lack a fit"))
+    assert set(untested["Verdict"]) == {"not tested"} and set(untested["Ours [interval]"]) == {""}

@@ -17,7 +17,7 @@ from filelock import Timeout
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
 from stablib.experiments.store import Entry, Store
 from stablib.files import digest, read_json, read_tensors, write_json, write_tensors
-from stablib.network.isolation import processor, without_tf32
+from stablib.network.isolation import processor, put_back, without_tf32
 from stablib.progress import say, throttled, working
 from stablib.resuming import checkpointed
 from stablib.training.data import Data, load_data
@@ -164,7 +164,10 @@ def _train(job: Job, device: torch.device) -> None:
     }
     write_json(entry.record_file, record)
     try:
-        record |= _train_to_the_end(job, device)
+        code, recipe = _users_code(job.run), job.run.recipe
+        with put_back(recipe.objective or recipe.loss):  # or the next run would inherit its state
+            record |= _train_to_the_end(job, device)
+        record |= {"shares_state": True} if _users_code(job.run) != code else {}
     except Exception as error:
         with suppress(OSError):  # the disk may be what failed
             write_json(entry.record_file, record | {"status": "failed", "error": _described(error)})
@@ -175,7 +178,6 @@ def _train(job: Job, device: torch.device) -> None:
 
 def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
     entry, run, data = job.entry, job.run, job.data
-    code_before = _users_code(run)
     trainer = start_training(run, replace(data, train=data.train.to(device)), job.compiled)
     norms = layer_norms(trainer.model, trainer.train.x[:2]) if isinstance(run, VGGRun) else {}
     if checkpoint := read_tensors(entry.checkpoint_file):
@@ -190,7 +192,6 @@ def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
             due = started + (job.checkpoint_seconds and max(job.checkpoint_seconds, took / _SAVING))
     outcome = {"parameters": count_parameters(trainer.model), "history": trainer.history}
     outcome |= {"start": {"epoch": 0, **norms}} if norms else {}
-    outcome |= {"shares_state": True} if _users_code(run) != code_before else {}
     if trainer.diverged:
         say(f"{run}: diverged in epoch {len(trainer.history)}")
         return outcome | {"status": "diverged"}

@@ -116,6 +116,27 @@ def copied(value: T) -> T:
         return copy.deepcopy(value)
 
 
+@contextmanager
+def put_back(value: Any) -> Iterator[None]:
+    """Afterwards, give an object its attributes again, and a module its tensors' values.
+
+    A copy would not do for a loss, since a model's hooks may hand their values to the original.
+    """
+    holders, tensors = [getattr(value, "__dict__", {})], []
+    if isinstance(value, nn.Module):
+        holders = [own for each in value.modules() for own in (vars(each), each._buffers)]
+        tensors = [(t, t.data.clone()) for t in (*value.parameters(), *value.buffers())]
+    before = [dict(holder) for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, own in zip(holders, before, strict=True):
+            holder.clear()
+            holder.update(own)
+        for tensor, data in tensors:
+            tensor.grad, tensor.data = None, data
+
+
 def moved(model: nn.Module, device: torch.device) -> nn.Module:
     """Do as `model.to` does, also for tensors that are plain attributes or in lists of them."""
     for module in model.to(device).modules():

@@ -66,7 +66,9 @@ def _cells(path: Path, options: Options, notes: list[str]) -> pd.DataFrame:
     if found is None or "\0" in str(found):
         raise ValueError("its encoding is unknown; name it with --encoding, or save as UTF-8")
     # numpy.savetxt begins its header with "# ".
-    lines = re.sub("(?m)^# ", "", io.StringIO(str(found), newline=None).read()).split("\n")
+    lines = re.sub(r"(?m)^# (?![-+.\d])", "", io.StringIO(str(found), newline=None).read()).split(
+        "\n"
+    )
     dialect = clevercsv.Sniffer().sniff("\n".join(lines[:_HEAD]), [*",;\t| "])
     delimiter = (dialect and dialect.delimiter) or ","
     notes.append(f"{path.name} was read as {found.encoding} (--encoding), cut at {delimiter!r}.")

@@ -17,7 +17,7 @@ def numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     values = np.array(pd.to_numeric(cells, errors="coerce"), dtype=float)
     if (is_odd := np.isnan(values)).any():
         odd = cells[is_odd].str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
-        separator = "[,'’ \xa0\u202f]"
+        separator = "[,'’ \xa0\u2009\u202f]"
         is_grouped = odd.str.fullmatch(GROUPED % separator + r"(\.\d*)?")
         odd = odd.mask(is_grouped, odd.str.replace(separator, "", regex=True))
         values[is_odd] = pd.to_numeric(odd, errors="coerce")
@@ -27,7 +27,8 @@ def numbers(cells: pd.Series, decimal: str) -> np.ndarray:
 def numbers_in(path: Path, table: pd.DataFrame, decimal: str | None) -> tuple[np.ndarray, str]:
     """Read a table of text. Unless it is given, cells with only one reading decide the mark."""
     cells = pd.Series(table.to_numpy().ravel(), dtype=str)
-    if decimal is None and (has_comma := cells.str.contains(",", regex=False).to_numpy()).any():
+    has_comma = cells.str.contains(",", regex=False).to_numpy()
+    if decimal is None and (has_comma.any() or cells.str.contains(r"\.\d+\.").any()):
         fits = {mark: np.isfinite(numbers(cells, mark)) for mark in ".,"}
         marks = [mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other]).any()]
         if len(marks) > 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import pandas as pd
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from stablib.experiments.fingerprint import fingerprint
 from stablib.experiments.settings import overridden, reject_unknown
 from stablib.network.inputs import as_tensor, checked_inputs, gathered
 from stablib.network.isolation import seeded
@@ -20,6 +22,7 @@ from stablib.readers.sources import has_parts, read_source
 from stablib.training.data import Data, Split
 
 TEST_SHARE = 0.2
+MOST_REPEATS = 0.5  # share of the test samples that may also be training samples
 READING = (
     *("scale", "layout", "shape", "resize", "background", "keys", "label_column"),
     *("ignore_columns", "decimal", "header", "encoding"),
@@ -33,7 +36,7 @@ class _Part:
     x: np.ndarray
     y: np.ndarray
     columns: list[Any] | None = None  # where the features have names
-    classes: list[Any] | None = None  # where the labels stand for names
+    classes: dict[int, Any] | None = None  # where the labels stand for names
 
 
 def own_data(data: Any, reading: Mapping[str, Any], notes: list[str]) -> Data:
@@ -88,14 +91,15 @@ def repeats(train: torch.Tensor, test: torch.Tensor) -> torch.Tensor:
 
 
 def _unseen(train: Split, test: Split, notes: list[str]) -> Split:
+    """Leave out the repeats, unless they are so many that the rest would be a rare kind."""
     is_repeat = repeats(train.x, test.x)
-    if is_repeat.all() or not is_repeat.any():
-        return test
-    notes.append(
-        f"{WARNING} {int(is_repeat.sum())} of the {len(test)} test samples are repeats of training "
-        "samples, and were left out."
-    )
-    return Split(test.x[~is_repeat], test.y[~is_repeat])
+    are_few = is_repeat.float().mean() <= MOST_REPEATS
+    if count := int(is_repeat.sum()):
+        notes.append(
+            f"{WARNING} {count} of the {len(test)} test samples are repeats of training samples"
+            + (", and were left out." if are_few else ", so no verdict can be given.")
+        )
+    return Split(test.x[~is_repeat], test.y[~is_repeat]) if count and are_few else test
 
 
 def _is_whole(data: Any) -> bool:
@@ -122,13 +126,14 @@ def _parts(given: Any, options: Options, notes: list[str]) -> list[_Part]:
 
 def _matched(train: _Part, test: _Part, notes: list[str]) -> list[_Part]:
     """Bring the test part's columns and classes into line, by their names."""
-    if train.columns and test.columns and train.columns != test.columns:
-        if sorted(map(str, train.columns)) != sorted(set(map(str, test.columns))):
+    first, second = ([str(name).lower() for name in part.columns or ()] for part in (train, test))
+    if first and second and first != second:
+        if sorted(first) != sorted(set(second)):
             raise ValueError(
                 f"the training part has the columns {train.columns}, and the test part "
                 f"{test.columns}. Give both the same, or leave some out with --ignore-columns."
             )
-        test = replace(test, x=test.x[:, [test.columns.index(name) for name in train.columns]])
+        test = replace(test, x=test.x[:, [second.index(name) for name in first]])
         notes.append("The test part's columns were put in the order of the training part's.")
     if train.x.shape[1:] != test.x.shape[1:]:
         raise ValueError(
@@ -137,7 +142,10 @@ def _matched(train: _Part, test: _Part, notes: list[str]) -> list[_Part]:
         )
     if train.classes and test.classes and train.classes != test.classes:
         notes.append("The two parts number their classes differently, so those go by name.")
-        return [replace(part, y=np.array(part.classes)[part.y]) for part in (train, test)]
+        return [
+            replace(part, y=pd.Series(part.y).map(part.classes).to_numpy())
+            for part in (train, test)
+        ]
     return [train, test]
 
 
@@ -161,35 +169,44 @@ def _part(data: Any, split: str, options: Options, notes: list[str]) -> _Part:
             f"{WARNING} x and y have different indexes, and were matched by position. To match "
             "them by index, pass y.loc[x.index]."
         )
-    if text := list(x.select_dtypes(exclude=["number", "bool"])):
-        raise ValueError(f"the columns {text} of x hold no numbers; encode or drop them")
-    return _Part(*_checked(x.astype(float) if x.dtypes.nunique() > 1 else x, y), list(x.columns))
+    try:
+        values = x.to_numpy() if x.to_numpy().dtype.kind in "uif" else x.to_numpy(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"x must hold numbers ({error}); encode or drop the other columns"
+        ) from None
+    return _Part(*_checked(values, y), None if isinstance(x.columns, pd.RangeIndex) else [*x])
 
 
 def _read_once(data: Any, notes: list[str]) -> _Part:
     """Every run and every epoch gets the same rows, so say where the source would vary them."""
     dataset: Any = data.dataset if isinstance(data, DataLoader) else data
-    collate = getattr(data, "collate_fn", None)
-    if getattr(getattr(data, "sampler", None), "replacement", False):
-        data = DataLoader(dataset, data.batch_size, collate_fn=collate)
+    batches = getattr(data, "batch_sampler", None)
+    sampler = getattr(batches, "sampler", None)
+    if getattr(sampler, "replacement", False):
+        weights = getattr(sampler, "weights", None)
+        rows = range(len(dataset)) if weights is None else weights.nonzero()[:, 0].tolist()
+        data = DataLoader(dataset, sampler=(sampler := rows), collate_fn=data.collate_fn)
         notes.append(
-            f"{WARNING} the loader's sampler repeats rows, so it was not used, and each row was "
-            "read once. To weigh the classes, give the loss their weights."
+            f"{WARNING} the loader's sampler repeats rows, so each row that it can draw was read "
+            "once instead. To weigh the classes, give the loss their weights."
         )
     with seeded(0):  # a shuffle or a transform must repeat
         x, y = _checked(*gathered(data))
         if not isinstance(dataset, IterableDataset):
-            head = Subset(dataset, range(min(len(dataset), _READ_TWICE)))
-            loader = DataLoader(head, getattr(data, "batch_size", 1), collate_fn=collate)
-            if not np.array_equal(gathered(loader)[0].cpu(), gathered(loader)[0].cpu(), True):
+            order = sampler or getattr(data, "sampler", None) or range(len(dataset))
+            head = list(islice(order, _READ_TWICE))
+            if len({fingerprint([dataset[i] for i in head]) for _ in range(2)}) > 1:
                 notes.append(
                     f"{WARNING} the data set draws at random, and one draw was kept for all "
                     "epochs. To draw again in each, use Variant's augment or objective."
                 )
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    is_named = hasattr(dataset, "class_to_idx") and not getattr(dataset, "target_transform", None)
-    return _Part(x, y, classes=list(dataset.classes) if is_named else None)
+    numbers = (
+        {} if getattr(dataset, "target_transform", None) else getattr(dataset, "class_to_idx", {})
+    )
+    return _Part(x, y, classes={number: name for name, number in numbers.items()})
 
 
 def _checked(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -13,8 +13,7 @@ from stablib.readers.options import WARNING, Options, check_size, first_few
 
 INDEX_NAMES = {"", "id", "index", "unnamed: 0"}
 TEXT_GROWTH = 32  # bytes of memory for each byte of a file, while its cells are text
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|idx|index|row))|.*[a-z]I[dD]")  # sample_id, PassengerId
-_TRUTH = "true|false"
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|idx))|.*[a-z]I[dD]")  # such as sample_id or PassengerId
 _FEWEST_COUNTED = 8  # rows, from which a column that counts them is no coincidence
 
 
@@ -38,7 +37,7 @@ def read_spreadsheet(
     chosen = options.label_column
     label = None if chosen is None or chosen == "none" else _find(chosen, header, path)
     for column in [column for column in columns if column != label]:
-        is_spare = _is_id(table.iloc[:, column]) and not fits(len(columns) - (chosen != "none"))
+        is_spare = _is_id(table.iloc[:, column]) and not any(fits(len(columns) - k) for k in (0, 1))
         if is_spare or (column == 0 and header[0].lower() in INDEX_NAMES):
             notes.append(f"Column {header[column]!r} of {path.name} is an index, and was left out.")
             columns.remove(column)
@@ -66,7 +65,11 @@ def read_spreadsheet(
 
 
 def _is_id(column: pd.Series) -> bool:
-    return bool(_ID_NAME.fullmatch(column.name)) and column.is_unique and "." not in "".join(column)
+    return (
+        bool(_ID_NAME.fullmatch(column.name))
+        and column.is_unique
+        and not {*".,"} & {*"".join(column)}
+    )
 
 
 def _refuse_gaps(path: Path, cells: pd.DataFrame, is_bad: np.ndarray) -> None:
@@ -84,7 +87,7 @@ def _refuse_gaps(path: Path, cells: pd.DataFrame, is_bad: np.ndarray) -> None:
 def _labels(path: Path, texts: pd.Series, notes: list[str]) -> np.ndarray:
     values = numbers(texts.str.replace(",", "."), ".")
     is_number, looks_missing = np.isfinite(values), texts.str.lower().isin({"", *MISSING})
-    are_numbers = is_number.any() and (is_number | looks_missing).all()
+    are_numbers = is_number.any() and (is_number | looks_missing & texts.ne("none")).all()
     _refuse_gaps(path, texts.to_frame(), np.c_[looks_missing if are_numbers else texts.eq("")])
     for name in texts[looks_missing].unique():  # among names, "none" or "NA" may be meant
         notes.append(f"{WARNING} the label {name!r} is taken for a class, and not for a gap.")
@@ -92,9 +95,9 @@ def _labels(path: Path, texts: pd.Series, notes: list[str]) -> np.ndarray:
 
 
 def _find(name: str, header: list[str], path: Path) -> int:
-    lowered, name = [column.lower() for column in header], name.removeprefix("# ")
-    if name.lower() in lowered:
-        return lowered.index(name.lower())
+    lowered = [column.lower().removeprefix("# ") for column in header]
+    if (wanted := name.lower().removeprefix("# ")) in lowered:
+        return lowered.index(wanted)
     if name.isdigit() and 1 <= int(name) <= len(header):
         return int(name) - 1
     raise ValueError(f"{path} has no column {name!r}; its columns begin {header[:12]}")
@@ -113,14 +116,14 @@ def _guess_label(
     def matching(pattern: str, column: int) -> pd.Series:
         return table.iloc[:, column].str.fullmatch(pattern, case=False)
 
-    candidates = named or [
-        c for c in columns if not matching(f"{NUMBER.pattern}|{_TRUTH}", c).any()
-    ]
-    candidates = candidates or [
-        c
-        for c in {columns[0], columns[-1]}
-        if matching(rf"-?\d+([.,]0+)?|{_TRUTH}", c).all() and table.iloc[:, c].nunique() > 1
-    ]
+    def can_be_labels(column: int) -> bool:
+        return matching(r"-?\d+([.,]0+)?", column).all() and table.iloc[:, column].nunique() > 1
+
+    ends = sorted({columns[0], columns[-1]})
+    truths = [c for c in columns if matching("true|false", c).all()]
+    words = [c for c in columns if c not in truths and not matching(NUMBER.pattern, c).any()]
+    candidates = named or words or [c for c in truths if c in ends]
+    candidates = candidates or truths + [c for c in ends if can_be_labels(c)]
     if len(candidates) != 1:
         raise ValueError(
             f"it is unclear which of the {len(columns)} columns of {path} holds the labels. Name "

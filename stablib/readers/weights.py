@@ -18,6 +18,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
+_TRAINING_STATE = re.compile(
+    r"(\w+_)?(loss(es)?|criterion|metrics?|acc|accuracy)(_fn|_func|_function|_module|_?\d+)?"
+    r"|(class|pos)_weights?"
+)
 SCALAR, ARRAY = (cast(Any, each.__reduce__()[0]) for each in (np.float64(0), np.zeros(0)))
 # Plain data that training scripts save beside their weights. None of it can run code.
 HARMLESS: list[Any] = [
@@ -121,7 +125,7 @@ def load_weights(
             given[name] = twin
     missing = [n for n in wanted if n not in given and not n.endswith("num_batches_tracked")]
     extra = [n for n in given if n not in wanted and not n.endswith("num_batches_tracked")]
-    left_out = [name for name in extra if _is_training_state(name, given[name], wanted)]
+    left_out = [name for name in extra if _is_training_state(name, wanted)]
     extra = [name for name in extra if name not in left_out]
     misshapen = [
         f"{n} ({tuple(given[n].shape)}, not {tuple(own.shape)})"
@@ -145,16 +149,11 @@ def load_weights(
     return notes
 
 
-def _is_training_state(name: str, value: Tensor, wanted: Mapping[str, str]) -> bool:
+def _is_training_state(name: str, wanted: Mapping[str, str]) -> bool:
     """Tell a loss's or a metric's tensors from those of a layer that the model ought to have."""
-
-    def family(key: str) -> str:
-        return key.split(".")[0].rstrip("0123456789")
-
-    if family(name) in map(family, wanted):
-        return False
-    is_like_a_layer = value.ndim > 1 or re.search("bias|mean|std|var|norm|scale|gain|gamma", name)
-    return bool(re.search("loss|criteri|metric", family(name), re.I)) or not is_like_a_layer
+    owner = name.split(".")[0]
+    is_in_the_model = any(key.split(".")[0] == owner for key in wanted)
+    return bool(_TRAINING_STATE.fullmatch(owner)) and not is_in_the_model
 
 
 def _plain(name: str) -> str:

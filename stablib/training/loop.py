@@ -18,7 +18,7 @@ from torch.optim.swa_utils import update_bn
 from stablib.attacks.within_radius import Threat, ascend
 from stablib.network.fast_layers import tuned_for_gradients
 from stablib.network.inputs import Box, batches
-from stablib.network.isolation import copied, seeded
+from stablib.network.isolation import seeded
 from stablib.network.layers import Conv, Dense
 from stablib.network.outputs import Logits, scores_in
 from stablib.network.tracing import UnsupportedModel, read_chain
@@ -68,10 +68,8 @@ class Trainer:
 
     @functools.cached_property
     def criterion(self) -> Any:
-        """The objective or the loss. It may keep state, so each run has a copy of its own."""
+        """The objective or the loss, on the data's device."""
         given = self.recipe.objective or self.recipe.loss or F.cross_entropy
-        with suppress(TypeError):  # it holds an open file or the like
-            given = copied(given)
         x = self.train.x
         return given.to(x.device, x.dtype) if isinstance(given, nn.Module) else given
 

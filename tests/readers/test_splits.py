@@ -7,7 +7,14 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
@@ -46,8 +53,39 @@ def test_no_row_is_in_both_parts():
     assert same(data, read((X, Y))[0]) and "sampler repeats rows" in warnings
     data, warnings = read([(X[:40], Y[:40]), (X[30:], Y[30:])])
     assert len(data.test) == 20 and "10 of the 30 test samples are repeats" in warnings
-    data, warnings = read((X[np.arange(90) % 60], Y[np.arange(90) % 60]))
+    data, warnings = read((X[np.arange(70) % 60], Y[np.arange(70) % 60]))
     assert not repeats(data.train.x, data.test.x).any() and "repeats" in warnings
+
+
+def test_features_with_few_values_keep_their_test_part():
+    data, warnings = read((np.sign(X), Y))
+    assert len(data.test) == 12 and "no verdict can be given" in warnings
+
+
+def test_loaders_with_samplers_of_their_own():
+    rows = TensorDataset(torch.tensor(X), torch.tensor(Y))
+    batches, unweighted = BatchSampler(range(50), 8, False), [1] * 50 + [0] * 10
+    for loader in (
+        DataLoader(rows, batch_sampler=batches),
+        DataLoader(rows, None, sampler=batches),
+        DataLoader(rows, 8, sampler=WeightedRandomSampler(unweighted, 99)),
+    ):
+        assert same(read(loader)[0], read((X[:50], Y[:50]))[0])
+
+
+def test_what_only_looks_like_an_id_a_label_or_a_sample():
+    def saved(text):
+        Path("d.csv").write_text(text)
+        return read("d.csv")[0]
+
+    assert saved(TABLE.assign(price_index=Y + np.arange(60) ** 2).to_csv(index=False)).columns[3:]
+    assert saved(TABLE.assign(label=np.array(["none", "1"])[Y]).to_csv(index=False)).classes == 2
+    for text, message in (
+        (TABLE[list("abc")].assign(ill=Y == 1, age=20 + Y).to_csv(index=False), "--label-column"),
+        (CSV + "# 9,9,9,0\n", "line 62"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            saved(text)
 
 
 def test_classes_are_matched_by_name():

@@ -28,8 +28,7 @@ def width_panel(ax: Axes, tables: Path) -> str | None:
     plots.plain_ticks(ax.yaxis)
     for name, own in rows[rows["bound"] == "attacked"].groupby("dataset"):
         end = own.groupby("width")["mean"].mean()
-        beside = {"xytext": (-2, 12), "textcoords": "offset points", "rotation": 15, "size": 8}
-        ax.annotate(name, (end.index[0], end.iloc[0]), color=plots.RED, **beside)
+        ax.text(end.index[0], 1.2 * end.iloc[0], name, color=plots.RED, rotation=15, size=8)
     for name in ("attacked", "certified"):
         ax.plot([], [], color=plots.COLOURS[name], label=name)
     caption = (

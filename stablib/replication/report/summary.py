@@ -29,7 +29,7 @@ class _Main:
 
 _RISES = "a rising curve"
 _ATTACK_ALONE = "An attack alone shows it, and no certificate"
-_READ_FIRST = "We set this claim's rule after reading these seeds"
+_READ_FIRST = "We chose which runs count after seeing these, so new seeds must confirm it"
 _MAIN = (
     _Main(
         "04",
@@ -45,7 +45,8 @@ _MAIN = (
         "S(f) is proven",
         "The rise holds against every possible attack",
         "not claimed",
-        "The number is a wide network's certified mean less the narrowest one's attacked mean",
+        "The number is the ℓ2 distance by which a wide network's lower bound exceeds the "
+        "narrowest one's upper bound",
     ),
     _Main(
         "04",
@@ -53,7 +54,7 @@ _MAIN = (
         "Normalised co-stability",
         "Co-stability rises with width",
         _RISES,
-        "Its Lipschitz constant can only be bracketed, and the interval covers both ends",
+        "The Lipschitz constant has a high and a low estimate, and the interval covers both",
     ),
     _Main(
         "05",
@@ -109,7 +110,11 @@ def _cells(main: _Main, claim: pd.Series, claims: pd.DataFrame, stands_in: bool)
     )
     if reason := claim["reason"]:
         is_waiting = reason.startswith(("it needs", "none of"))
-        caveat = "Too few of its runs are trained" if is_waiting else reason[0].upper() + reason[1:]
+        caveat = (
+            "The runs that it needs have not been made yet"
+            if is_waiting
+            else reason[0].upper() + reason[1:]
+        )
         return [paper, "", "not tested", caveat]
     verdict, caveat = claim["verdict"], main.caveat
     if stands_in:

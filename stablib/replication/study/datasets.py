@@ -37,7 +37,7 @@ def _version(name: str) -> tuple[Path, float]:
     """With the time in its key, a file that is saved again is read again."""
     if not (path := Path(name).expanduser().resolve()).exists():
         raise ValueError(f"datasets names {name}, and there is no such file or folder")
-    return path, path.stat().st_mtime
+    return path, max(each.stat().st_mtime for each in (path, *path.rglob("*")))
 
 
 @functools.lru_cache(maxsize=2)

@@ -19,7 +19,7 @@ AS_LONG = Requirement(
     "a schedule as long as the paper's shortest",
     lambda rows: rows["tau"] >= LEAST_TAU / PAPER_DECAY * rows["weight_decay"],
 )
-FITS = Requirement("a fit to the training set (γ > 0)", lambda rows: rows["gamma"] > 0)
+FITS = Requirement("a positive margin γ on the training set", lambda rows: rows["gamma"] > 0)
 # A network that has learned nothing has no gap, and that is not what the paper means by narrow.
 LEARNS = Requirement(
     f"a clean training error of at most {COLLAPSE:.0%}",

@@ -148,7 +148,7 @@ def _shortfall(rows: pd.DataFrame) -> str:
     """One seed is enough, since keeping only the others would select on the outcome."""
     met = pd.Series(True, rows.index)  # for a table of runs that lacks a column
     if not rows.get("unseen", met).all():
-        return "every test sample is also a training sample"
+        return "most test samples are also training samples"
     lowest = rows["train_accuracy"].min()
     for lacking, what in (
         (rows["status"] == "diverged", "diverged"),

@@ -141,7 +141,7 @@ def compare(
     # Always naming the commonest class gets this far.
     constant = int(loaded.test.y.bincount().max()) / len(loaded.test)
     table["beats_constant"] = table["test_accuracy"] > constant
-    table["unseen"] = is_named or not repeats(loaded.train.x, loaded.test.x).all().item()
+    table["unseen"] = is_named or not repeats(loaded.train.x, loaded.test.x).any().item()
     title = DATASETS[data].title if is_named else loaded.name
     errors = "" if epsilon is None else f", and attacked within {epsilon:g} in {norm or 'linf'}"
     described = (
@@ -221,8 +221,8 @@ def _caveats(variant: Variant, record: dict[str, Any]) -> Iterator[str]:
         yield "the loss's parameters are not trained; put them in the model, and use an objective"
     if record.get("shares_state"):
         yield (
-            "training changed a value that it reads, so its runs share state; keep that state in "
-            "a module, and pass the module itself as the loss or objective"
+            "training changed a value that it reads, so its runs may share state. A module's "
+            "buffers are reset for each run, if the module itself is the loss or objective"
         )
 
 

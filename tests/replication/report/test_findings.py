@@ -16,7 +16,7 @@ TABLES = published_folder() / "tables"
 STAMP, _, TEXT = (published_folder() / "discussion.md").read_text("utf-8").partition("\n")
 # Names and settings, which are no results.
 GIVEN = r"CIFAR-10|VGG-11|Theorem 9|[Ww]idth 128( to 512)?|[Ww]idth 512|to 1024|9[59]% of|10,000"
-GIVEN += r"|200 epochs|3 steps of PGD and not 20|exceed 1|counted as 0"
+GIVEN += r"|200 epochs|3 steps of PGD and not 20|exceed 1|counted as 0|8/255|ℓ2|from 0 to 1"
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +34,16 @@ def of_paper_a(claim):
     )
     areas = distances.areas(finished(TABLES, "mlp_distances")).query("dataset == 'CIFAR-10'")
     gain = areas.groupby("width")[["train", "test"]].mean().loc[[128, 512]].diff().iloc[1]
+    right = finished(TABLES, "mlp_distances").query("dataset == 'CIFAR-10' and split == 'test'")
+    right = right.assign(
+        radius=[distances.robust_radii(row, "upper") for _, row in right.iterrows()]
+    )
+    right = right.explode("radius").query("radius > 0").groupby("width")["radius"].mean()
     ends = [
         claim(c, "MNIST").stated.partition(" [")[0] for c in ("Normalised", "Co-stability by the")
     ]
     return [
-        f"{claim('S(f) rises with w', 'MNIST').stated} of the width on MNIST",
+        f"{claim('S(f) rises with w', 'MNIST').stated} on MNIST",
         f"{claim('S(f) rises with w').stated} on CIFAR-10",
         f"CNNs, by {claim('S(f) rises with w', table='networks').stated}",
         f"at least {down(lower)}, and width 128 lets an attack within {up(upper)}",
@@ -48,8 +53,10 @@ def of_paper_a(claim):
         f"fits just {fixed['fit'].mean():.0%}",
         f"{fixed['test_accuracy'].mean():.1%} against {mlps['test_accuracy'][128]:.1%}",
         f"by {ends[0]} with one end and by {ends[1]} with the other",
-        f"test accuracy at {claim('S(f) rises with test').ours:.3f}",
-        f"norms correlates at {claim('A larger spectral').ours:.3f}".replace("-", "−"),
+        f"with stability at {claim('S(f) rises with test').ours:.3f}",
+        f"spectral norms at {claim('A larger spectral').ours:.3f}".replace("-", "−"),
+        f"measure W at {claim('Larger weight norms').ours:.3f}",
+        f"right, it adds {right[512] - right[128]:.2f}",
         f"adds {gain['train']:.2f} to the area on training images and only {gain['test']:.2f}",
     ]
 
@@ -70,6 +77,7 @@ def of_paper_b(claim):
         "get {:.1%} of their training images wrong and {:.1%}".format(*errors),
         f"it is {claim('W_adv > W_std, with').stated} as large",
         f"{bound.dropna().item():.0f} orders of magnitude",
+        f"on {attacks['points'].max()} of the test images",
         f"{attacks['strong'].mean():.1%} robust error, against PGD's {attacks['pgd'].mean():.1%}",
     ]
 

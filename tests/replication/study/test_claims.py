@@ -245,10 +245,10 @@ def test_the_product_and_both_readings_of_the_margin_are_kept_apart(tmp_path):
     ("rows", "reason"),
     [
         (pairs(tau=3.9), "6 of 6 runs lack τ ≥ 4"),
-        (pairs(lambda seed: {"robust_margin_5": seed - 0.5}), "1 of 6 runs lack a fit"),
+        (pairs(lambda seed: {"robust_margin_5": seed - 0.5}), "1 of 6 runs lack a positive margin"),
         (
             pairs(lambda seed: {} if seed else {"status": "diverged", "robust_margin_5": None}),
-            "1 of 6 runs lack a fit",
+            "1 of 6 runs lack a positive margin",
         ),
         (pairs(lambda seed: {"status": "unfinished"}), "2 values of training"),
     ],

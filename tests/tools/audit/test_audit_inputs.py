@@ -113,7 +113,8 @@ def test_checkpoints(name, trained):
         ({"4.bias": torch.ones(9)}, r"wrong shape for 4.bias \(\(9,\)"),
         ({"7.weight": torch.ones(1)}, "no place for 7.weight"),
         ({"head.weight": torch.ones(3, 3)}, "no place for head.weight"),
-        ({"mean": torch.ones(3)}, "no place for mean"),
+        ({"mu": torch.ones(3)}, "no place for mu"),
+        ({"metric_fc.weight": torch.ones(3, 3)}, "no place for metric_fc"),
     ],
 )
 def test_weights_that_do_not_fit_name_the_key(trained, change, message):

@@ -119,7 +119,7 @@ def test_a_model_that_predicts_one_class_wins_nothing(compare):
 
 def test_a_test_part_that_was_trained_on_gives_no_verdict(compare):
     (row,) = compare({"a": line, "b": line}, [(X, Y), (X[:20], Y[:20])]).verdicts.itertuples()
-    assert row.verdict == "not tested" and "also a training sample" in row.note
+    assert row.verdict == "not tested" and "also training samples" in row.note
 
 
 class Counting(nn.Module):
@@ -137,13 +137,31 @@ def test_each_run_has_its_own_loss_and_resumes_it(compare, tmp_path):
     after = compare({"a": Variant(line, loss := Counting())}, seeds=[0, 1])
     assert alone.runs["upper"][0] == after.runs["upper"][1] and loss.batches == 0
     setting = {"name": "", "code": "", "dataset": "", "width": 1, "batch_size": 16, "lr": 0.1}
-    run = VariantRun(variant=Variant(line, loss), epochs=4, **setting)
-    whole, first, second = (start_training(run, own_data((X, Y), {}, [])) for _ in range(3))
+    runs = [VariantRun(variant=Variant(line, Counting()), epochs=4, **setting) for _ in range(3)]
+    whole, first, second = (start_training(run, own_data((X, Y), {}, [])) for run in runs)
     list(whole.epochs())
     next(first.epochs())
     second.restore(first.state(), first.history)
     list(second.epochs())
     assert whole.model.weight.equal(second.model.weight)
+
+
+def test_a_loss_still_hears_from_the_models_hooks(compare):
+    class Penalty(nn.Module):
+        heard = 0
+
+        def forward(self, scores, y):
+            return F.cross_entropy(scores, y) + self.heard
+
+    def hooked(*sizes):
+        model = line(*sizes)
+        model.register_forward_hook(
+            lambda m, x, z: setattr(loss, "heard", m.training * z.square().mean())
+        )
+        return model
+
+    result = compare({"plain": line, "hooked": Variant(hooked, loss := Penalty())}, seeds=[0, 1])
+    assert result.model("hooked", seed=1).weight.norm() < result.model("plain").weight.norm() / 2
 
 
 def test_what_a_variant_cannot_have_is_said(compare):

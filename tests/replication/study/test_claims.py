@@ -366,5 +366,5 @@ def test_the_published_verdicts_follow_from_the_published_tables(name, table):
     report = Path(__file__).parents[3] / "reports" / "cpu"
     published, computed = pd.read_csv(report / f"{name}.csv"), table(report / "tables")
     assert len(published) >= 12
-    published = published.fillna({"reason": ""})
+    published = published.fillna({"reason": "", "unit": ""})
     pd.testing.assert_frame_equal(published, computed, check_dtype=False, rtol=1e-4)

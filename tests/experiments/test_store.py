@@ -286,6 +286,7 @@ def test_a_long_measurement_goes_on_where_it_was_stopped(job, capfd, monkeypatch
         return true(*given, **named)
 
     monkeypatch.setattr(within_radius, "ascend", limited)
+    monkeypatch.setattr(measurements, "_attacks", lambda *_: [])  # a new process remembers none
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             work(capfd, stopped)

@@ -88,9 +88,7 @@ def test_a_comparison_from_the_command_line(files, tmp_path):
         f"{column}" in text for column in samples.columns[:8]
     )
     assert hashlib.sha256(Path("good.pt").read_bytes()).hexdigest() in text
-    assert (
-        re.search(r"Lipschitz bound, eclipse\s+1\.0[01]\s", text) and torch.__version__[:4] in text
-    )
+    assert re.search(r"Lipschitz bound, eclipse\s+1\s", text) and torch.__version__[:4] in text
 
     assert main(["audit", *inputs, "absent.npz", "--out", "mon audit"]) == 1
     assert (out / "index.html").read_text() == page

@@ -58,7 +58,8 @@ def with_numbers_apart(table: pd.DataFrame) -> pd.DataFrame:
     for name, cells in table.items():
         text = cells.astype(str).str.replace("−", "-")
         parts = text.str.extract(_ESTIMATE)
-        if parts[["sd", "low"]].isna().all(axis=None):
+        is_of_some = text.str.endswith(" runs)").any()  # as `over_seeds` marks a partial mean
+        if parts[["sd", "low"]].isna().all(axis=None) and not is_of_some:
             columns.append(cells.to_frame())
             continue
         words = (parts.pop("unit").fillna("") + parts.pop("rest").fillna(cells)).str.strip(" :")

@@ -28,7 +28,15 @@ def width_panel(ax: Axes, tables: Path) -> str | None:
     plots.plain_ticks(ax.yaxis)
     for name, own in rows[rows["bound"] == "attacked"].groupby("dataset"):
         end = own.groupby("width")["mean"].mean()
-        ax.text(end.index[0], 1.2 * end.iloc[0], name, color=plots.RED, rotation=15, size=8)
+        ax.text(
+            end.index[0],
+            1.2 * end.iloc[0],
+            name,
+            color=plots.RED,
+            rotation=15,
+            size=8,
+            clip_on=True,
+        )
     for name in ("attacked", "certified"):
         ax.plot([], [], color=plots.COLOURS[name], label=name)
     caption = (

@@ -2,6 +2,7 @@
 
 import re
 
+import pandas as pd
 import pytest
 from write_reference import README, readme
 
@@ -42,7 +43,14 @@ def of_paper_a(claim):
     ends = [
         claim(c, "MNIST").stated.partition(" [")[0] for c in ("Normalised", "Co-stability by the")
     ]
+    spread = pd.read_csv(TABLES / "isoperimetry.csv").set_index("dataset")["spread √(c/d)"]
+    attacked = finished(TABLES, "stability").query("split == 'test' and bound == 'attack'")
+    means = attacked.query("depth == 4").groupby(["dataset", "width"])["mean"].mean()
+    spreads = means.groupby("dataset").max() / spread
+    unresolved = finished(TABLES, "radius_grid").query("split == 'test'")["unresolved"].mean()
     return [
+        f"at most {spreads['MNIST']:.2f} on MNIST and {spreads['CIFAR-10']:.2f}",
+        f"leave {unresolved:.0%} of",
         f"{claim('S(f) rises with w', 'MNIST').stated} on MNIST",
         f"{claim('S(f) rises with w').stated} on CIFAR-10",
         f"CNNs, by {claim('S(f) rises with w', table='networks').stated}",

@@ -141,7 +141,7 @@ def test_exported_tables_hold_numbers():
     cells = ["−1.50 ± 0.20", "undefined", "2.00 (only 1 of 3 runs)"]
     table = pd.DataFrame({"name": ["007", "1 a", "b"], "mean": cells})
     table["ours"] = ["+42% a doubling [+34, +50]", "0.5 [−0.1, 1.1]: why", "not tested"]
-    apart = with_numbers_apart(table).fillna(9).to_dict("list")
+    apart = with_numbers_apart(table).astype(object).fillna(9).to_dict("list")
     assert apart == {
         "name": ["007", "1 a", "b"],
         **{"mean": [-1.5, 9, 2], "mean, sd": [0.2, 9, 9]},

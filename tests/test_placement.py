@@ -91,6 +91,7 @@ def test_measurements(call, build, request):
     assert float(call(model.to(DEVICE), x, y)) == approx(float(expected), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_semidefinite_bound_a_limit_and_a_search_by_labels(card):
     model, x = relu_net((6, 8, 8, 3)).to(DEVICE), torch.randn(2, 6).to(DEVICE)
     lower = stablib.certified_radius(model, x, method="semidefinite")
@@ -113,6 +114,7 @@ def test_a_training_step_waits_for_nothing_and_a_run_resumes(run, card):
     assert resumed.model.state_dict().popitem()[1].device == DEVICE
 
 
+@pytest.mark.slow
 def test_the_notebooks_measurements(card):
     split = Split(torch.rand(6, 1, 4, 4), torch.arange(6) % 3)
     data, model = Data("toy", split, split, 3).to(DEVICE), MODELS["mlp"]().eval().to(DEVICE)

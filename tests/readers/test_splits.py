@@ -141,6 +141,26 @@ def test_columns_are_matched_by_name():
     assert "different indexes" in read((TABLE[list("abc")][::-1], TABLE["label"]))[1]
 
 
+def test_columns_match_in_any_case_and_by_position_where_they_have_no_names():
+    clean = read([(X[:40], Y[:40]), (X[40:], Y[40:])])[0]
+    for test in (TABLE[40:][list("cba")].rename(columns=str.upper), pd.DataFrame(X[40:])):
+        assert same(read([(TABLE[:40][list("abc")], Y[:40]), (test, Y[40:])])[0], clean)
+
+
+def test_a_column_whose_name_begins_with_a_hash_can_be_chosen():
+    Path("d.csv").write_text(CSV.replace("label", "# visits"))
+    for name in ("# visits", "visits"):
+        assert same(read("d.csv", label_column=name)[0], read((X, Y))[0])
+
+
+@pytest.mark.parametrize("separator", ["\u2009", "."])
+def test_millions_grouped_in_threes(separator):
+    table = pd.DataFrame({"a": 1_000_000 + 1001 * np.arange(60) ** 2, "b": 1000 + Y, "label": Y})
+    table.to_csv("plain.csv", index=False)
+    table.map(lambda cell: f"{cell:,}".replace(",", separator)).to_csv("d.csv", index=False)
+    assert same(read("d.csv")[0], read("plain.csv")[0])
+
+
 @pytest.mark.parametrize("gap", [None, np.nan, pd.NA])
 def test_a_missing_label_is_refused(gap):
     for names in (["p", "q"], [0, 1]):

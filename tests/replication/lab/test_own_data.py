@@ -1,5 +1,6 @@
 """Notebooks 5 and 6 on other data, and at another radius."""
 
+import os
 import struct
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from PIL import Image
 from stablib.replication.lab.session import checked_lab, open_lab
 from stablib.replication.report.listings import dry_run
 from stablib.replication.study import paper_b, regime_b
+from stablib.replication.study.datasets import facts_of
 from stablib.training.data import load_data
 
 PIXELS = np.random.default_rng(0).integers(256, size=(40, 28, 28), dtype=np.uint8)
@@ -46,6 +48,15 @@ def test_a_folder_is_read_and_other_data_is_refused():
         np.savez(name := f"{x.ndim}.npz", x=x, y=np.arange(40) % 2)
         with pytest.raises(ValueError, match=message):
             checked_lab("05", {"datasets": name})
+
+
+def test_a_folder_is_read_again_when_its_images_are_replaced():
+    for side, saved_at in ((28, 3e9), (14, 4e9)):
+        for k, image in enumerate(PIXELS):
+            (path := Path(f"mine/{k % 2}/{k}.png")).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[:side, :side]).save(path)
+            os.utime(path, (saved_at, saved_at))
+        assert facts_of("./mine").shape[1:] == (side, side)
 
 
 def test_fashion_mnist_is_read_as_torchvision_keeps_it():

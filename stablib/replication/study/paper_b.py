@@ -335,6 +335,7 @@ def _decay_trends(robust: pd.DataFrame, family: int) -> Iterator[Claim]:
         paper_value="§C.4 and Figure 9",
         effect="the least gap outside that range less the least within it, in points",
         of_seed=_narrowest,
+        requires=(*for_a_gap, AS_LONG),
         varies=("decay_range", 2),
     )
     ranges = np.where(robust["weight_decay"].between(3e-3, 7e-3), "within", "outside")

@@ -6,6 +6,7 @@ from stablib.replication.study.verdicts import Requirement
 from stablib.training.data import DATASETS
 
 LEAST_TAU = 4  # the paper's main runs have 4.2 to 20.6
+_FULL_TAU = 20  # its 20.6 is on all 50,000 images
 PAPER_DECAY, PAPER_DECAY_LIMIT = 5e-4, 1e-2
 COLLAPSE = 0.8  # a clean training error above this is next to chance
 
@@ -16,8 +17,8 @@ ACTS_IF_ANY = Requirement(
 )
 # Where a given decay breaks training depends on how long it acts.
 AS_LONG = Requirement(
-    "a schedule as long as the paper's shortest",
-    lambda rows: rows["tau"] >= LEAST_TAU / PAPER_DECAY * rows["weight_decay"],
+    "as many steps as the paper takes on 50,000 images",
+    lambda rows: rows["tau"] >= _FULL_TAU / PAPER_DECAY * rows["weight_decay"],
 )
 FITS = Requirement("a positive margin γ on the training set", lambda rows: rows["gamma"] > 0)
 # A network that has learned nothing has no gap, and that is not what the paper means by narrow.

@@ -333,13 +333,14 @@ def test_a_claim_about_failed_training_needs_a_failure(tmp_path, error, verdict)
     def outcome(seed):
         return {"clean_train_error": error + seed / 1000, "log10_frobenius": 6 + seed / 100}
 
-    verdicts = judged(tmp_path, "decay_runs", pairs(outcome, weight_decay=0.01, tau=84))["verdict"]
+    verdicts = judged(tmp_path, "decay_runs", pairs(outcome, weight_decay=0.01, tau=412))["verdict"]
     assert verdicts.filter(like="still has the larger norms").tolist() == [verdict]
     assert verdicts.filter(like="collapses").item() == ("supported" if error else "contradicted")
 
 
-@pytest.mark.parametrize(("tau", "verdict"), [(8, "not tested"), (84, "contradicted")])
+@pytest.mark.parametrize(("tau", "verdict"), [(84, "not tested"), (412, "contradicted")])
 def test_a_threshold_of_decay_needs_the_papers_schedule(tmp_path, tau, verdict):
+    """The two τ are those of 200 epochs on 10,000 and on 50,000 images."""
     verdicts = judged(tmp_path, "decay_runs", pairs(weight_decay=0.01, tau=tau))["verdict"]
     assert verdicts["From decay 0.006 the robust margin is negative"] == verdict
     assert verdicts["From decay 0.009 adversarial training collapses"] == verdict
@@ -353,6 +354,8 @@ def test_a_collapsed_run_does_not_count_as_a_narrow_gap(tmp_path):
     rows += pairs(outcome(0.0, error=0.9), weight_decay=9e-3)
     claims = judged(tmp_path, "decay_runs", rows)
     assert claims.loc["Weight decay narrows the robust gap", "verdict"] == "contradicted"
+    assert claims["verdict"].filter(like="narrowest").item() == "not tested"
+    claims = judged(tmp_path, "decay_runs", [row | {"tau": 412} for row in rows])
     assert claims["ours"].filter(like="narrowest").item() == approx(-10.1)
 
 

@@ -24,6 +24,12 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def save_in_two_classes(root, images):
+    for k, image in enumerate(images):
+        Path(f"{root}/{k % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"{root}/{k % 2}/{k}.png")
+
+
 def test_a_users_images_are_trained_judged_and_redrawn_without_their_file():
     np.savez("mine.npz", x=PIXELS[:, :25], y=["cat"] * 30 + ["dog"] * 10)
     values = TINY | {"datasets": "mine.npz"}
@@ -39,9 +45,7 @@ def test_a_users_images_are_trained_judged_and_redrawn_without_their_file():
 
 
 def test_a_folder_is_read_and_other_data_is_refused():
-    for k, image in enumerate(PIXELS):
-        Path(f"CIFAR-10/{k % 2}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(f"CIFAR-10/{k % 2}/{k}.png")
+    save_in_two_classes("CIFAR-10", PIXELS)
     table = open_lab("06", TINY | {"datasets": "CIFAR-10"})[0].results()["decay_runs"]
     assert set(table["dataset"]) == {"CIFAR-10/"}
     for x, message in ((PIXELS[:, 0] / 255, "not images"), (PIXELS / 128 - 1, r"in \[0, 1\]")):
@@ -52,9 +56,8 @@ def test_a_folder_is_read_and_other_data_is_refused():
 
 def test_a_folder_is_read_again_when_its_images_are_replaced():
     for side, saved_at in ((28, 3e9), (14, 4e9)):
-        for k, image in enumerate(PIXELS):
-            (path := Path(f"mine/{k % 2}/{k}.png")).parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image[:side, :side]).save(path)
+        save_in_two_classes("mine", PIXELS[:, :side, :side])
+        for path in Path("mine").rglob("*.png"):
             os.utime(path, (saved_at, saved_at))
         assert facts_of("./mine").shape[1:] == (side, side)
 

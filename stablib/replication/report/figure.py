@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from stablib.display import plots
 from stablib.replication.study import distances, paper_b
+from stablib.replication.study.regime_b import constant_error
 from stablib.replication.study.tables import describe_scale, finished
 
 _SIDE = 3.3  # inches, of a panel
@@ -108,19 +109,44 @@ def curve_panel(ax: Axes, tables: Path) -> str | None:
 
 def decay_panel(ax: Axes, tables: Path) -> str | None:
     """Draw the robust gap against the norm product, across weight decays."""
-    if (table := finished(tables, "decay_runs")) is None:
+    if (rows := _decay_sweep(tables)) is None:
         return None
-    rows = table.query("training == 'adversarial' and dataset == dataset.iloc[0]")
-    rows = rows.query("depth == depth.iloc[0] and n == n.max()")
     for decay, own in rows.groupby("weight_decay"):
-        ax.scatter(10 ** own["log10_frobenius"], 100 * own["robust_gap"], label=f"decay {decay:g}")
+        ax.scatter(own["log10_frobenius"], 100 * own["robust_gap"], label=f"decay {decay:g}")
     ax.set(title="B: do smaller weights narrow the gap?", ylabel="robust gap (points)")
-    ax.set(xscale="log", xlabel="product of the layers' norms", ylim=(0, 100))
+    ax.set(xlabel="log₁₀ of the product of the layers' norms", ylim=(0, 100))
     ax.legend(loc="lower right", fontsize=8)
     return (
         "The robust gap is test error less training error, both under attack. A dot is an "
         f"adversarially trained network ({describe_scale(rows)})."
     )
+
+
+def error_panel(ax: Axes, tables: Path) -> str | None:
+    """Draw the two errors that make the robust gap, against the weight decay."""
+    if (rows := _decay_sweep(tables)) is None:
+        return None
+    errors = 100 * rows.groupby("weight_decay")[["robust_train_error", "robust_test_error"]].mean()
+    decays, train, test = [f"{decay:g}" for decay in errors.index], *errors.to_numpy().T
+    ax.plot(decays, test, marker="o", color=plots.COLOURS["test"], label="test images")
+    ax.plot(decays, train, marker="o", color=plots.COLOURS["train"], label="training images")
+    ax.fill_between(decays, train, test, color="0.88")
+    ax.axhline(100 * constant_error(rows).max(), color="black", linestyle=":")
+    ax.set(title="From which side does it close?", xlabel="weight decay")
+    ax.set(ylabel="error under attack (%)", ylim=(0, 100))
+    ax.legend(loc="center left", fontsize=8)
+    return (
+        "The errors are means over seeds, with the gap shaded. Always naming one class gives the "
+        "dotted line."
+    )
+
+
+def _decay_sweep(tables: Path) -> pd.DataFrame | None:
+    """Return the first network's adversarial runs, on the most images."""
+    if (table := finished(tables, "decay_runs")) is None:
+        return None
+    rows = table.query("training == 'adversarial' and dataset == dataset.iloc[0]")
+    return rows.query("depth == depth.iloc[0] and n == n.max()")
 
 
 Panel = Callable[[Axes, Path], str | None]

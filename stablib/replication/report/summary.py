@@ -78,10 +78,15 @@ _MAIN = (
         "Across decays",
         "Smaller weights go with a smaller robust gap",
         "a positive correlation",
-        "A gap also closes when training fails",
+        "The number is in points of gap per tenfold norm product. A gap also closes when the "
+        "training error rises",
     ),
 )
-_PANELS = {"04": [figure.width_panel], "05": [figure.norm_panel], "06": [figure.decay_panel]}
+_PANELS = {
+    "04": [figure.width_panel],
+    "05": [figure.norm_panel],
+    "06": [figure.decay_panel, figure.error_panel],
+}
 
 
 def main_claims(claims: pd.DataFrame, notebook: str | None = None) -> pd.DataFrame:

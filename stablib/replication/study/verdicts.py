@@ -62,6 +62,9 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
             effects = [question.of_seed(part) for _, part in kept.groupby("seed")]
             interval = seed_interval(pd.Series(effects, dtype=float), level)
     shown = rows if reason else kept
+    scale = describe_scale(shown)
+    if question.varies and question.varies[0] == "weight_decay":  # a sweep may be under way
+        scale += "; decays " + "/".join(f"{d:g}" for d in sorted(shown["weight_decay"].unique()))
     depths = "/".join(str(depth) for depth in sorted(rows["depth"].unique()))
     name = "VGG-" if "training" in rows else f"{network_of(rows)} of depth "
     return Claim(
@@ -71,7 +74,7 @@ def judge(question: Question, rows: pd.DataFrame) -> Claim:
         question.paper_value,
         question.effect,
         *interval,
-        describe_scale(shown),
+        scale,
         architecture=name + depths,
         role="check" if question.is_check else "primary" if question.family else "exploratory",
         level=level,

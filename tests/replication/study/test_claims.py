@@ -308,6 +308,12 @@ def test_the_decays_need_not_fit_to_set_the_product_against_the_gap(tmp_path):
     assert claim["verdict"] == "supported" and claim["ours"] == approx(20.1)
 
 
+def test_a_trend_across_decays_names_those_that_it_used(tmp_path):
+    rows = pairs(weight_decay=0) + pairs(weight_decay=3e-3) + pairs(weight_decay=9e-3)[:2]
+    claim = judged(tmp_path, "decay_runs", rows).query("role == 'primary'").iloc[0]
+    assert claim["scale"].endswith("seeds 0/1/2; decays 0/0.003")
+
+
 def test_primary_claims_are_corrected_for_their_number(tmp_path):
     def larger(seed):
         return {"log10_frobenius": 5.3 + (seed - 1) / 10}

@@ -2,8 +2,10 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from write_reference import README, readme
 
 from stablib.replication.report.pages import findings_stamp
@@ -90,13 +92,36 @@ def of_paper_b(claim):
     ]
 
 
+def of_the_decays(claim):
+    runs = finished(TABLES, "decay_runs").groupby("weight_decay").mean(numeric_only=True)
+    none, most = runs.iloc[0], runs.iloc[-1]
+    searched = finished(TABLES, "decay_distances")
+    areas = distances.areas(searched).pivot_table("gap", "seed", "weight_decay")
+    assert (areas[most.name] < areas[0]).all()
+    train = searched[(searched["split"] == "train") & (searched["weight_decay"] == most.name)]
+    radii = np.array([distances.robust_radii(row, "upper") for _, row in train.iterrows()])
+    effect = claim("Across decays")
+    t = stats.t.ppf((1 + effect.level) / 2, (seeds := np.arange(3, 1000)) - 1) / np.sqrt(seeds)
+    enough = seeds[(effect.high - effect.ours) * t / t[0] < abs(effect.ours)]
+    return [
+        f"A decay of {most.name:g}, six times the paper's,",
+        f"product {10 ** (none - most)['log10_frobenius']:.1f} times smaller",
+        f"from {100 * none['robust_gap']:.1f} to {100 * most['robust_gap']:.1f} points",
+        f"That is {effect.stated} points",
+        f"about {enough[0]} seeds",
+        f"only by {1 - areas[most.name].mean() / areas[0].mean():.1%}",
+        f"PGD breaks {most['robust_train_error']:.1%}",
+        f"boundary search {(radii <= 8 / 255).mean():.1%}",
+    ]
+
+
 def test_every_number_of_the_discussion_is_in_the_tables(claims):
     def claim(start, dataset="CIFAR-10", table=None):
         own = claims[claims["claim"].str.startswith(start) & (claims["dataset"] == dataset)]
         return next(r for r in own.itertuples() if not r.reason and table in (None, r.table))
 
     text = " ".join(TEXT.split())
-    for phrase in of_paper_a(claim) + of_paper_b(claim):
+    for phrase in of_paper_a(claim) + of_paper_b(claim) + of_the_decays(claim):
         assert phrase in text
         text = text.replace(phrase, "")
     assert re.findall(r".{20}\d.{20}", re.sub(GIVEN, "", text)) == []

@@ -127,7 +127,8 @@ def error_panel(ax: Axes, tables: Path) -> str | None:
     if (rows := _decay_sweep(tables)) is None:
         return None
     errors = 100 * rows.groupby("weight_decay")[["robust_train_error", "robust_test_error"]].mean()
-    decays, train, test = [f"{decay:g}" for decay in errors.index], *errors.to_numpy().T
+    decays = [f"{decay:g}" for decay in errors.index]
+    train, test = errors["robust_train_error"], errors["robust_test_error"]
     ax.plot(decays, test, marker="o", color=plots.COLOURS["test"], label="test images")
     ax.plot(decays, train, marker="o", color=plots.COLOURS["train"], label="training images")
     ax.fill_between(decays, train, test, color="0.88")

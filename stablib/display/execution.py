@@ -1,6 +1,7 @@
 """One notebook, run headlessly with papermill in this environment's Python."""
 
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -51,6 +52,8 @@ def execute(
         ):
             (files / Path(name).name).unlink(missing_ok=True)
         environment = {**environment, exports.FOLDER: str(files)}
+    for name in ("papermill", "asyncio"):  # for good, since asyncio may log as late as at exit
+        logging.getLogger(name).addFilter(_is_not_about_a_dead_kernel)
     say(f"running {source.name}")
     started = time.monotonic()
     try:
@@ -76,6 +79,11 @@ def execute(
     if files:
         (files / exports.UNDER_WAY).unlink(missing_ok=True)
     say(f"finished {source.name} in {time.monotonic() - started:.0f} s")
+
+
+def _is_not_about_a_dead_kernel(record: logging.LogRecord) -> bool:
+    """`execute` reports that itself. After Ctrl-C, nbclient may take its own shutdown for one."""
+    return "Kernel died" not in record.getMessage()
 
 
 def _exported_by(notebook: Path) -> list[str]:

@@ -230,13 +230,27 @@ def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch):
         open_store(tmp_path)
 
 
+# nbclient looks for its kernel once a second. The pause has it look after the kernel is gone.
+SLOW_TO_CLEAN_UP = """
+import asyncio, signal, sys
+from jupyter_client import AsyncKernelManager
+from stablib.cli import main
+
+async def slowly(manager, clean_up=AsyncKernelManager.cleanup_resources):
+    await asyncio.sleep(2)
+    await clean_up(manager)
+
+AsyncKernelManager.cleanup_resources = slowly
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.exit(main())
+"""
+
+
 @pytest.mark.slow
 def test_ctrl_c_gives_the_message_alone(tmp_path):
-    program = "import signal, sys; signal.signal(2, signal.default_int_handler); "
-    program += "from stablib.cli import main; sys.exit(main())"
     arguments = "run 03 -p widths 1 -p depths 2 -p epochs 9999 --workers 2 --out o --store s"
     with subprocess.Popen(
-        [sys.executable, "-c", program, *arguments.split()],
+        [sys.executable, "-c", SLOW_TO_CLEAN_UP, *arguments.split()],
         cwd=tmp_path,
         stderr=subprocess.PIPE,
         text=True,

@@ -99,7 +99,8 @@ def set_aside_displaced(path: Path, table: pd.DataFrame, store: Store) -> None:
     except (FileNotFoundError, ValueError):
         return
     if {"result", "status", "run"} <= set(old) and len(table):
-        kept = table.loc[table["status"].isin(SETTLED), "result"]
+        # Runs that have not started have no `result`, and a table may hold only those.
+        kept = table[table["status"].isin(SETTLED)].get("result", [])
         stored = [f"#{entry.key[:8]}" for entry in store.entries()]
         lost = old[
             old["status"].isin(SETTLED) & ~old["result"].isin(kept) & ~old["run"].isin(stored)

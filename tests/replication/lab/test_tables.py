@@ -124,3 +124,13 @@ def test_a_separate_table_trains_a_run_again_and_leaves_its_other_rows(on, capfd
     assert set(tables["d"]["seed"]) == {0, 1} and progress.count(": training") == 1
     assert progress.count(": measuring") == 1
     pd.testing.assert_frame_equal(tables["c"].query("seed == 0"), first["c"])
+
+
+def test_a_part_can_be_run_while_a_table_holds_only_runs_that_have_not_started(tmp_path):
+    folders = {"out_dir": str(tmp_path), "store_dir": f"{tmp_path}/store"}
+    lab = open_lab("03", folders | {"device": "cpu"})[0]
+    (tmp_path / "tables").mkdir()
+    (tmp_path / "tables" / "later.csv").write_text("run,status,result\n#0,new,#1\n")
+    planned = {"a": Sweep(RUNS[:1], ACCURACIES), "later": Sweep(RUNS[1:], ACCURACIES)}
+    tables = lab.measure_all(planned, RUNS[:1])
+    assert [set(table["status"]) for table in tables.values()] == [{"done"}, {"new"}]

@@ -78,8 +78,7 @@ _MAIN = (
         "Across decays",
         "Smaller weights go with a smaller robust gap",
         "a positive correlation",
-        "The number is in points of gap per tenfold norm product. A gap also closes when the "
-        "training error rises",
+        "The number is in points of gap per tenfold norm product",
     ),
 )
 _PANELS = {
@@ -132,7 +131,23 @@ def _cells(main: _Main, claim: pd.Series, claims: pd.DataFrame, stands_in: bool)
         control = alike.loc[alike["table"] == "fixed_epochs", "stated"]
         caveat = "The narrow networks trained for longer"
         caveat += f". At equal epochs it is {control.iloc[0]}" if len(control) else ""
+    if main.table == "decay_runs":
+        caveat += _sides_of_the_gap(alike[alike["architecture"] == claim["architecture"]])
     return [paper, claim["stated"], verdict, caveat]
+
+
+def _sides_of_the_gap(tested: pd.DataFrame) -> str:
+    """Say which error moved, since a gap also closes when training gets worse."""
+    train, test = (
+        tested.loc[tested["claim"] == f"Weight decay {effect}", "stated"]
+        for effect in ("raises the training error", "lowers the robust test error")
+    )
+    if train.empty or test.empty:
+        return ". A gap also closes when the training error rises"
+    return (
+        f". Per 0.01 of decay, the training error rises by {train.iloc[0]} points, and the test "
+        f"error falls by {test.iloc[0]}"
+    )
 
 
 def differences(folder: Path) -> pd.DataFrame:

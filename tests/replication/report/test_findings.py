@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 from write_reference import README, readme
 
 from stablib.replication.report.pages import findings_stamp
@@ -94,24 +93,28 @@ def of_paper_b(claim):
 
 def of_the_decays(claim):
     runs = finished(TABLES, "decay_runs").groupby("weight_decay").mean(numeric_only=True)
-    none, most = runs.iloc[0], runs.iloc[-1]
+    none, mild, most = runs.loc[0], runs.loc[0.003], runs.iloc[-1]
+    assert mild["robust_train_error"] < 0.1
     searched = finished(TABLES, "decay_distances")
-    areas = distances.areas(searched).pivot_table("gap", "seed", "weight_decay")
-    assert (areas[most.name] < areas[0]).all()
-    train = searched[(searched["split"] == "train") & (searched["weight_decay"] == most.name)]
-    radii = np.array([distances.robust_radii(row, "upper") for _, row in train.iterrows()])
-    effect = claim("Across decays")
-    t = stats.t.ppf((1 + effect.level) / 2, (seeds := np.arange(3, 1000)) - 1) / np.sqrt(seeds)
-    enough = seeds[(effect.high - effect.ours) * t / t[0] < abs(effect.ours)]
+    areas = distances.areas(searched).groupby("weight_decay")[["train", "test"]].mean()
+    fall = 1 - areas.loc[most.name] / areas.loc[0]
+    broken = {
+        split: np.mean([distances.robust_radii(r, "upper") <= 8 / 255 for _, r in own.iterrows()])
+        for split, own in searched[searched["weight_decay"] == most.name].groupby("split")
+    }
+    assert broken["test"] >= 0.9
     return [
-        f"A decay of {most.name:g}, six times the paper's,",
-        f"product {10 ** (none - most)['log10_frobenius']:.1f} times smaller",
+        f"A decay of {most.name:g} makes",
+        f"product {10 ** (none - most)['log10_frobenius']:.0f} times smaller",
         f"from {100 * none['robust_gap']:.1f} to {100 * most['robust_gap']:.1f} points",
-        f"That is {effect.stated} points",
-        f"about {enough[0]} seeds",
-        f"only by {1 - areas[most.name].mean() / areas[0].mean():.1%}",
-        f"PGD breaks {most['robust_train_error']:.1%}",
-        f"boundary search {(radii <= 8 / 255).mean():.1%}",
+        f"that is {claim('Across decays').stated} points",
+        f"rises from {none['robust_train_error']:.1%} to {most['robust_train_error']:.1%}",
+        f"goes from {none['robust_test_error']:.1%} to {most['robust_test_error']:.1%}",
+        f"falls by {fall['train']:.0%} on training images, and by {fall['test']:.0%} on",
+        f"A decay of {mild.name:g} leaves",
+        f"product {10 ** (none - mild)['log10_frobenius']:.1f} times smaller",
+        f"still {100 * mild['robust_gap']:.1f} points",
+        f"breaks {broken['train']:.1%} of the training images and {broken['test']:.1%}",
     ]
 
 
@@ -145,3 +148,14 @@ def test_a_row_follows_its_claim(claims):
     )
     untested = rows(claims.assign(reason="2 of 6 runs lack a fit"))
     assert set(untested["Verdict"]) == {"not tested"} and set(untested["Ours [interval]"]) == {""}
+
+
+def test_the_row_on_decay_says_which_error_moved(claims):
+    def caveat(table):
+        return main_claims(table, "06")["Caveat"].item()
+
+    stated = claims[claims["table"] == "decay_runs"].set_index("claim")["stated"]
+    train, test = "raises the training error", "lowers the robust test error"
+    assert f"training error rises by {stated[f'Weight decay {train}']} points" in caveat(claims)
+    assert f"test error falls by {stated[f'Weight decay {test}']}" in caveat(claims)
+    assert "A gap also closes" in caveat(claims[claims["claim"] != f"Weight decay {test}"])

@@ -113,6 +113,7 @@ def of_the_decays(claim):
         f"falls by {fall['train']:.0%} on training images, and by {fall['test']:.0%} on",
         f"A decay of {mild.name:g} leaves",
         f"product {10 ** (none - mild)['log10_frobenius']:.1f} times smaller",
+        f"adds {areas['test'][mild.name] / areas['test'][0] - 1:.0%} to the mean radius",
         f"still {100 * mild['robust_gap']:.1f} points",
         f"breaks {broken['train']:.1%} of the training images and {broken['test']:.1%}",
     ]

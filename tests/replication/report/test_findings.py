@@ -116,6 +116,7 @@ def of_the_decays(claim):
         f"adds {areas['test'][mild.name] / areas['test'][0] - 1:.0%} to the mean radius",
         f"still {100 * mild['robust_gap']:.1f} points",
         f"breaks {broken['train']:.1%} of the training images and {broken['test']:.1%}",
+        f"the first {searched['points'].max()} of each",
     ]
 
 

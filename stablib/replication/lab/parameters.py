@@ -53,11 +53,6 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
         grid = _proof_within_widths(grid) if values.get("proof_widths") is None else grid
     if isinstance(grid, ComplexityGrid):
         grid = replace(grid, per_depth=_exceptions(grid, "per_depth", values))
-        grid = replace(grid, confirmation=_changes(grid, grid.confirmation))
-        if repeated := set(grid.confirmation_seeds) & set(grid.seeds):
-            raise ValueError(
-                f"confirmation_seeds must be new, but seeds has {sorted(repeated)} too"
-            )
         if values.get("weight_decay") is not None and values.get("least_tau") is None:
             grid = replace(grid, least_tau=0)  # a decay that the user chose is not raised
     images = [name for name, facts in DATASETS.items() if len(facts.shape) == 3]
@@ -69,6 +64,8 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
             )
     if isinstance(grid, LawGrid) and grid.draws * max(grid.dimensions) > MOST_VALUES:
         raise ValueError(f"draws × dimensions may be at most {MOST_VALUES:,}; lower one of them")
+    if isinstance(grid, ComplexityGrid):
+        grid = _with_confirmation(grid, default_grid(notebook, settings.profile), values)
     runs = planned_runs(notebook, grid)  # building the runs checks each one
     if any(
         isinstance(r, VGGRun) and r.attack_steps * r.step_size < 0.999 * r.epsilon for r in runs
@@ -88,6 +85,16 @@ def _step_following(grid: VGGGrid, default: Any, values: Mapping[str, Any]) -> V
     if values.get("step_size") is not None:
         return grid
     return replace(grid, step_size=default.step_size * (grid.epsilon / default.epsilon))
+
+
+def _with_confirmation(grid: ComplexityGrid, default: Any, values: Mapping[str, Any]) -> Grid:
+    """The profile confirms its own first pair. Another pair has no confirmation unless asked."""
+    is_asked = any(values.get(name) is not None for name in ("confirmation_seeds", "confirmation"))
+    if not is_asked and grid.headline_runs() != default.headline_runs():
+        return replace(grid, confirmation_seeds=(), confirmation={})
+    if repeated := set(grid.confirmation_seeds) & set(grid.seeds):
+        raise ValueError(f"confirmation_seeds must be new, but seeds has {sorted(repeated)} too")
+    return replace(grid, confirmation=_changes(grid, grid.confirmation))
 
 
 def _with_own_paths(grid: VGGGrid) -> VGGGrid:

@@ -42,6 +42,16 @@ def test_new_seeds_get_their_own_recipe_and_a_margin_on_every_image():
         resolve("05", values | {"confirmation_seeds": [2]})
 
 
+@pytest.mark.parametrize("change", [{"seeds": [0, 1, 2, 3, 4]}, {"width": 0.5}, {"epochs": 100}])
+def test_the_profile_confirms_only_its_own_pair(change):
+    def seeds(values):
+        return {run.seed for run in resolve("05", values)[1].confirmation_runs()}
+
+    assert seeds({"profile": "cpu"}) == seeds({"profile": "cpu", "depths": [11]}) == {3, 4, 5}
+    assert seeds({"profile": "cpu"} | change) == set()
+    assert seeds({"profile": "cpu", "confirmation_seeds": [7]} | change) == {7}
+
+
 def test_the_profiles_proof_trains_no_width_that_the_user_left_out():
     assert {run.width for run in resolve("04", {"profile": "cpu"})[1].proof_runs()} == {
         128,

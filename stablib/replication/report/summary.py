@@ -131,6 +131,10 @@ def _cells(main: _Main, claim: pd.Series, claims: pd.DataFrame, stands_in: bool)
         control = alike.loc[alike["table"] == "fixed_epochs", "stated"]
         caveat = "The narrow networks trained for longer"
         caveat += f". At equal epochs it is {control.iloc[0]}" if len(control) else ""
+    if main.table == "vgg_runs" and verdict == "inconclusive":
+        same = alike[["claim", "architecture"]].eq(claim[["claim", "architecture"]]).all(axis=1)
+        for earlier in alike.loc[same, "stated"].iloc[1:]:
+            caveat = f"Earlier seeds gave {earlier}, but we chose the rules after seeing those"
     if main.table == "decay_runs":
         caveat += _sides_of_the_gap(alike[alike["architecture"] == claim["architecture"]])
     return [paper, claim["stated"], verdict, caveat]

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from write_reference import README, readme
 
 from stablib.replication.report.pages import findings_stamp
@@ -18,7 +19,7 @@ TABLES = published_folder() / "tables"
 STAMP, _, TEXT = (published_folder() / "discussion.md").read_text("utf-8").partition("\n")
 # Names and settings, which are no results.
 GIVEN = r"CIFAR-10|VGG-11|Theorem 9|[Ww]idth 128( to 512)?|[Ww]idth 512|to 1024|9[59]% of|10,000"
-GIVEN += r"|200 epochs|3 steps of PGD and not 20|exceed 1|counted as 0|8/255|ℓ2|from 0 to 1"
+GIVEN += r"|200 epochs|5 steps of PGD, or 3|and not 20|exceed 1|counted as 0|8/255|ℓ2|from 0 to 1"
 
 
 @pytest.fixture(scope="module")
@@ -70,22 +71,44 @@ def of_paper_a(claim):
     ]
 
 
+def seeds_to_decide(effects, level):
+    """Return the fewest seeds whose interval leaves out 0 four times in five, and that chance."""
+    for n in range(2, 100):
+        shift = effects.mean() / effects.std() * n**0.5
+        chance = stats.nct.sf(stats.t.ppf((1 + level) / 2, n - 1), n - 1, shift)
+        if chance >= 0.8:
+            return n, chance
+
+
 def of_paper_b(claim):
-    robust = paper_b.main_pair(finished(TABLES, "vgg_runs")).query("training == 'adversarial'")
+    pair = paper_b.main_pair(finished(TABLES, "vgg_runs"))
+    robust = pair.query("training == 'adversarial'")
     errors = robust[["robust_train_error", "robust_test_error"]].mean()
-    assert (robust["robust_margin_5"] > 0).tolist().count(False) == 2 == len(robust) - 1
     ratios = paper_b.ratios(finished(TABLES, "vgg_map")).groupby(["lr", "tau", "n"])
     ratios = 10 ** ratios["log10_frobenius"].mean()
     assert ratios.idxmin()[0] == 0.01 and ratios.idxmin()[1] < 0.1
-    bound = finished(TABLES, "vgg_bounds").query("bound == 'Theorem 9'")["log10_gap_bound"]
-    attacks, product = finished(TABLES, "vgg_attacks"), claim("Adversarial training gives")
+    bounds, attacks = (
+        finished(TABLES, f"vgg_{t}").merge(pair["run"]) for t in ("bounds", "attacks")
+    )
+    bound = bounds.loc[bounds["bound"] == "Theorem 9", "log10_gap_bound"]
+    product, effects = claim("Adversarial training gives"), paper_b.paired(pair, "log10_frobenius")
+    assert product.verdict == "inconclusive" and (effects > 0).all()
+    assert claim("Adversarial margins are smaller, on clean").verdict == "disagrees"
+    assert (pair["precision"] == "float32").sum() == (robust["precision"] == "float32").sum() == 2
     return [
-        f"norms is {product.stated} that",
-        f"plot has {product.paper_value.partition(' (')[0]}",
-        f"product is {ratios.min():.2f} times",
         "get {:.1%} of their training images wrong and {:.1%}".format(*errors),
-        f"it is {claim('W_adv > W_std, with').stated} as large",
-        f"{bound.dropna().item():.0f} orders of magnitude",
+        f"W is {claim('W_adv > W_std').stated} as large",
+        f"the first is {10 ** claim('Adversarial margins are smaller').ours:.1f} times smaller",
+        f"W is only {claim('W_adv > W_std, with').stated} as large",
+        f"product is {product.stated} that",
+        f"plot has {product.paper_value.partition(' (')[0]}",
+        "{} seeds would decide it, with a chance of {:.0%}".format(
+            *seeds_to_decide(effects, product.level)
+        ),
+        f"gave {claim('Adversarial training gives', role='exploratory').stated}",
+        f"ratio is only {claim('Adversarial training gives a larger (1,∞)').stated}",
+        f"product is {ratios.min():.2f} times",
+        f"{bound.mean():.0f} orders of magnitude",
         f"on {attacks['points'].max()} of the test images",
         f"{attacks['strong'].mean():.1%} robust error, against PGD's {attacks['pgd'].mean():.1%}",
     ]
@@ -121,9 +144,10 @@ def of_the_decays(claim):
 
 
 def test_every_number_of_the_discussion_is_in_the_tables(claims):
-    def claim(start, dataset="CIFAR-10", table=None):
+    def claim(start, dataset="CIFAR-10", **columns):
         own = claims[claims["claim"].str.startswith(start) & (claims["dataset"] == dataset)]
-        return next(r for r in own.itertuples() if not r.reason and table in (None, r.table))
+        own = own[own[list(columns)].eq(pd.Series(columns)).all(axis=1)]
+        return next(r for r in own.itertuples() if not r.reason)
 
     text = " ".join(TEXT.split())
     for phrase in of_paper_a(claim) + of_paper_b(claim) + of_the_decays(claim):
@@ -161,3 +185,13 @@ def test_the_row_on_decay_says_which_error_moved(claims):
     assert f"training error rises by {stated[f'Weight decay {train}']} points" in caveat(claims)
     assert f"test error falls by {stated[f'Weight decay {test}']}" in caveat(claims)
     assert "A gap also closes" in caveat(claims[claims["claim"] != f"Weight decay {test}"])
+
+
+def test_an_undecided_row_gives_the_earlier_seeds_only_if_there_are_some(claims):
+    def caveat(table):
+        return main_claims(table, "05")["Caveat"].iloc[0]
+
+    product = claims[claims["claim"] == "Adversarial training gives a larger norm product"]
+    product = product.assign(verdict="inconclusive")
+    assert f"Earlier seeds gave {product['stated'].iloc[1]}" in caveat(product)
+    assert "Earlier" not in caveat(product.query("role == 'primary'"))

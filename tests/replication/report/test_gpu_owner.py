@@ -49,10 +49,14 @@ def test_the_readmes_command_trains_the_full_pair_and_its_rows_merge(
     values = readmes_values() | {"out_dir": str(out), "store_dir": str(tmp_path / "store")}
     values |= {"float64": None, "device": "cpu"}
     assert [lab.notebook for lab in plan(["05"], values)] == ["05"]
-    before = pd.read_csv(out / "tables" / "vgg_runs.csv").query("status == 'done'")
+    published = pd.read_csv(out / "tables" / "vgg_runs.csv").query("status == 'done'")
+    before = published.query("seed < 3")
     open_lab("05", values)[0].results()
     recipes = {(run.width, run.n, run.epochs, run.attack_steps, run.step_size) for run in trained}
     assert recipes == {(1, 10_000, 200, 0, 0), (1, 10_000, 200, 20, 2 / 255)} and len(trained) == 6
+
+    (kept,) = (out / "tables").glob("grid-*/vgg_runs.csv")
+    assert set(published["result"]) <= set(pd.read_csv(kept)["result"])
 
     # Had they been trained, with the published pair's results, they would decide the claim.
     table = pd.read_csv(path := out / "tables" / "vgg_runs.csv")

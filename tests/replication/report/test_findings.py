@@ -93,6 +93,9 @@ def of_paper_b(claim):
     bound = bounds.loc[bounds["bound"] == "Theorem 9", "log10_gap_bound"]
     product, effects = claim("Adversarial training gives"), paper_b.paired(pair, "log10_frobenius")
     assert product.verdict == "inconclusive" and (effects > 0).all()
+    norms = finished(TABLES, "vgg_norms").merge(pair["run"]).query("epoch == epochs")
+    layers = norms.groupby("training").mean(numeric_only=True).filter(like="norm_").dropna(axis=1)
+    assert (layers.loc["adversarial"] > layers.loc["standard"]).tolist() == [False] * 5 + [True] * 4
     assert claim("Adversarial margins are smaller, on clean").verdict == "disagrees"
     assert (pair["precision"] == "float32").sum() == (robust["precision"] == "float32").sum() == 2
     return [

@@ -42,11 +42,10 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     """Check the values and lay them over the profile. None leaves the profile's value."""
     settings = overridden(Settings(), values)
     reject_unknown(settings.only, list(PARTS), "part")
-    grid = overridden(default_grid(notebook, settings.profile), values)
+    default = default_grid(notebook, settings.profile)
+    grid = overridden(default, values)
     if isinstance(grid, VGGGrid):
-        grid = _with_own_paths(
-            _step_following(grid, default_grid(notebook, settings.profile), values)
-        )
+        grid = _with_own_paths(_step_following(grid, default, values))
     if isinstance(grid, DataGrid):
         grid = replace(grid, per_dataset=_exceptions(grid, "per_dataset", values))
     if isinstance(grid, MLPGrid) and values.get("widths") is not None:
@@ -65,7 +64,7 @@ def resolve(notebook: str, values: Mapping[str, Any]) -> tuple[Settings, Grid]:
     if isinstance(grid, LawGrid) and grid.draws * max(grid.dimensions) > MOST_VALUES:
         raise ValueError(f"draws × dimensions may be at most {MOST_VALUES:,}; lower one of them")
     if isinstance(grid, ComplexityGrid):
-        grid = _with_confirmation(grid, default_grid(notebook, settings.profile), values)
+        grid = _with_confirmation(grid, default, values)
     runs = planned_runs(notebook, grid)  # building the runs checks each one
     if any(
         isinstance(r, VGGRun) and r.attack_steps * r.step_size < 0.999 * r.epsilon for r in runs

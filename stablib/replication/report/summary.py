@@ -102,13 +102,13 @@ def main_claims(claims: pd.DataFrame, notebook: str | None = None) -> pd.DataFra
             claim = tested.iloc[0] if len(tested) else each.iloc[-1]
             if len(tested) or claim["role"] != "check":
                 words = f"{claim['paper']}: {main.words} ({dataset})"
-                stands_in = claim["role"] == "exploratory" and "primary" in set(each["role"])
-                shown = words, *_cells(main, claim, claims, stands_in)
+                shown = words, *_cells(main, claim, each.drop(claim.name), claims)
                 rows.append(dict(zip(COLUMNS, shown, strict=True)) | dict(claim))
     return pd.DataFrame(rows, columns=[*COLUMNS, *claims.columns])
 
 
-def _cells(main: _Main, claim: pd.Series, claims: pd.DataFrame, stands_in: bool) -> list[str]:
+def _cells(main: _Main, claim: pd.Series, others: pd.DataFrame, claims: pd.DataFrame) -> list[str]:
+    """Word a claim's row. `others` judge the same question on other runs."""
     paper = (
         claim["paper_value"].partition(" (")[0] if "times" in claim["paper_value"] else main.paper
     )
@@ -121,8 +121,11 @@ def _cells(main: _Main, claim: pd.Series, claims: pd.DataFrame, stands_in: bool)
         )
         return [paper, "", "not tested", caveat]
     verdict, caveat = claim["verdict"], main.caveat
-    if stands_in:
+    earlier = others.loc[others["reason"] == "", "stated"]
+    if claim["role"] == "exploratory" and "primary" in set(others["role"]):
         verdict, caveat = f"{verdict}, to be confirmed", _READ_FIRST
+    elif claim["role"] == "primary" and verdict == "inconclusive" and len(earlier):
+        caveat = f"Earlier seeds gave {earlier.iloc[0]}, but we chose the rules after seeing those"
     if main.table == "proof":
         verdict = "proven" if verdict == "agrees" else "not proven"
     alike = claims[(claims["dataset"] == claim["dataset"]) & (claims["reason"] == "")]
@@ -131,10 +134,6 @@ def _cells(main: _Main, claim: pd.Series, claims: pd.DataFrame, stands_in: bool)
         control = alike.loc[alike["table"] == "fixed_epochs", "stated"]
         caveat = "The narrow networks trained for longer"
         caveat += f". At equal epochs it is {control.iloc[0]}" if len(control) else ""
-    if main.table == "vgg_runs" and verdict == "inconclusive":
-        same = alike[["claim", "architecture"]].eq(claim[["claim", "architecture"]]).all(axis=1)
-        for earlier in alike.loc[same, "stated"].iloc[1:]:
-            caveat = f"Earlier seeds gave {earlier}, but we chose the rules after seeing those"
     if main.table == "decay_runs":
         caveat += _sides_of_the_gap(alike[alike["architecture"] == claim["architecture"]])
     return [paper, claim["stated"], verdict, caveat]

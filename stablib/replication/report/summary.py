@@ -131,12 +131,20 @@ def _cells(main: _Main, claim: pd.Series, others: pd.DataFrame, claims: pd.DataF
     alike = claims[(claims["dataset"] == claim["dataset"]) & (claims["reason"] == "")]
     is_proven = "agrees" in set(alike.loc[alike["table"] == "proof", "verdict"])
     if main.table == "stability" and is_proven:
-        control = alike.loc[alike["table"] == "fixed_epochs", "stated"]
-        caveat = "The narrow networks trained for longer"
-        caveat += f". At equal epochs it is {control.iloc[0]}" if len(control) else ""
+        caveat = "The narrow networks trained for longer" + _at_equal_epochs(alike)
     if main.table == "decay_runs":
         caveat += _sides_of_the_gap(alike[alike["architecture"] == claim["architecture"]])
     return [paper, claim["stated"], verdict, caveat]
+
+
+def _at_equal_epochs(tested: pd.DataFrame) -> str:
+    """Name the control's widths too, since it may have fewer than the claim that it checks."""
+    control = tested[tested["table"] == "fixed_epochs"]
+    if control.empty:
+        return ""
+    stated, scale = control[["stated", "scale"]].iloc[0]
+    widths = scale.partition(", width ")[2].partition(";")[0]
+    return f". At equal epochs, over widths {widths}, it is {stated}"
 
 
 def _sides_of_the_gap(tested: pd.DataFrame) -> str:

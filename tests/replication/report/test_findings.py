@@ -10,7 +10,7 @@ from write_reference import README, readme
 
 from stablib.replication.report.pages import findings_stamp
 from stablib.replication.report.summary import main_claims, published_folder
-from stablib.replication.study import distances, paper_b
+from stablib.replication.study import distances, paper_a, paper_b
 from stablib.replication.study.claims import all_claims
 from stablib.replication.study.tables import finished
 from stablib.tools.audit.summary import down, up
@@ -18,7 +18,7 @@ from stablib.tools.audit.summary import down, up
 TABLES = published_folder() / "tables"
 STAMP, _, TEXT = (published_folder() / "discussion.md").read_text("utf-8").partition("\n")
 # Names and settings, which are no results.
-GIVEN = r"CIFAR-10|VGG-11|Theorem 9|[Ww]idth 128( to 512)?|[Ww]idth 512|to 1024|9[59]% of|10,000"
+GIVEN = r"CIFAR-10|VGG-11|Theorem 9|[Ww]idth 128( to 1024)?|[Ww]idth 512|9[59]% of|10,000"
 GIVEN += r"|200 epochs|5 steps of PGD, or 3|and not 20|exceed 1|counted as 0|8/255|ℓ2|from 0 to 1"
 
 
@@ -36,20 +36,20 @@ def of_paper_a(claim):
         proof[side].map(distances.unpacked).explode().mean() for side in ("lower", "upper")
     )
     areas = distances.areas(finished(TABLES, "mlp_distances")).query("dataset == 'CIFAR-10'")
-    gain = areas.groupby("width")[["train", "test"]].mean().loc[[128, 512]].diff().iloc[1]
+    gain = areas.groupby("width")[["train", "test"]].mean().loc[[128, 1024]].diff().iloc[1]
     right = finished(TABLES, "mlp_distances").query("dataset == 'CIFAR-10' and split == 'test'")
     right = right.assign(
         radius=[distances.robust_radii(row, "upper") for _, row in right.iterrows()]
     )
     right = right.explode("radius").query("radius > 0").groupby("width")["radius"].mean()
-    ends = [
-        claim(c, "MNIST").stated.partition(" [")[0] for c in ("Normalised", "Co-stability by the")
-    ]
     spread = pd.read_csv(TABLES / "isoperimetry.csv").set_index("dataset")["spread √(c/d)"]
     attacked = finished(TABLES, "stability").query("split == 'test' and bound == 'attack'")
     means = attacked.query("depth == 4").groupby(["dataset", "width"])["mean"].mean()
     spreads = means.groupby("dataset").max() / spread
     unresolved = finished(TABLES, "radius_grid").query("split == 'test'")["unresolved"].mean()
+    controlled = attacked.query("dataset == 'CIFAR-10' and width <= 512")
+    assert claim("S(f) saturates").verdict == "supported"
+    assert claim("S(f) saturates", "MNIST").verdict == "inconclusive"
     return [
         f"at most {spreads['MNIST']:.2f} on MNIST and {spreads['CIFAR-10']:.2f}",
         f"leave {unresolved:.0%} of",
@@ -57,17 +57,37 @@ def of_paper_a(claim):
         f"{claim('S(f) rises with w').stated} on CIFAR-10",
         f"CNNs, by {claim('S(f) rises with w', table='networks').stated}",
         f"at least {down(lower)}, and width 128 lets an attack within {up(upper)}",
-        f"narrowest {mlps['epochs'][128]:.0f} epochs and the widest {mlps['epochs'][512]:.0f}",
+        "doublings add {:.0%}, {:.0%} and {:.0%}".format(*means["CIFAR-10"].pct_change().dropna()),
+        f"about {mlps['epochs'][128]:.0f} epochs and width 512 about {mlps['epochs'][512]:.0f}",
+        f"distance grows by {next(paper_a.stability_claims(controlled)).stated}.",
         f"all train for {fixed['epochs'].max()} epochs",
         f"the growth is only {claim('S(f) at fixed').stated}",
         f"fits just {fixed['fit'].mean():.0%}",
         f"{fixed['test_accuracy'].mean():.1%} against {mlps['test_accuracy'][128]:.1%}",
-        f"by {ends[0]} with one end and by {ends[1]} with the other",
         f"with stability at {claim('S(f) rises with test').ours:.3f}",
         f"spectral norms at {claim('A larger spectral').ours:.3f}".replace("-", "−"),
         f"measure W at {claim('Larger weight norms').ours:.3f}",
-        f"right, it adds {right[512] - right[128]:.2f}",
+        f"right, it adds {right[1024] - right[128]:.2f}",
         f"adds {gain['train']:.2f} to the area on training images and only {gain['test']:.2f}",
+    ]
+
+
+def of_co_stability(claim):
+    ends = [
+        claim(c, "MNIST").stated.partition(" [")[0] for c in ("Normalised", "Co-stability by the")
+    ]
+    rows = finished(TABLES, "co_stability").query("dataset == 'CIFAR-10'")
+    curves = rows.pivot_table("mean", "width", ["end", "seed"])
+    growth = np.log(curves).apply(lambda curve: np.polyfit(np.log2(curve.index), curve, 1)[0])
+    rises = claim("Normalised")
+    assert rises.verdict == "inconclusive" and (growth > 0).all()
+    assert curves["ECLipsE"].mean(axis=1).pct_change()[1024] < 0.02
+    return [
+        f"by {ends[0]} with one end and by {ends[1]} with the other",
+        f"includes no change: {rises.stated}",
+        "{} seeds would decide it, with a chance of {:.0%}".format(
+            *max(seeds_to_decide(own, rises.level) for _, own in growth.groupby("end"))
+        ),
     ]
 
 
@@ -153,7 +173,8 @@ def test_every_number_of_the_discussion_is_in_the_tables(claims):
         return next(r for r in own.itertuples() if not r.reason)
 
     text = " ".join(TEXT.split())
-    for phrase in of_paper_a(claim) + of_paper_b(claim) + of_the_decays(claim):
+    parts = of_paper_a, of_co_stability, of_paper_b, of_the_decays
+    for phrase in (phrase for part in parts for phrase in part(claim)):
         assert phrase in text
         text = text.replace(phrase, "")
     assert re.findall(r".{20}\d.{20}", re.sub(GIVEN, "", text)) == []
@@ -170,7 +191,8 @@ def test_a_row_follows_its_claim(claims):
         return main_claims(table).set_index("Claim")
 
     wider = "A: Wider networks are more stable (CIFAR-10)"
-    assert "At equal epochs" in rows(claims)["Caveat"][wider] and len(rows(claims)) == 8
+    assert "At equal epochs, over widths 128/256/512, it" in rows(claims)["Caveat"][wider]
+    assert len(rows(claims)) == 8
     unproven = rows(claims.replace({"verdict": {"agrees": "inconclusive"}}))
     assert "An attack alone" in unproven["Caveat"][wider] and "not proven" in set(
         unproven["Verdict"]

@@ -47,7 +47,8 @@ def of_paper_a(claim):
     means = attacked.query("depth == 4").groupby(["dataset", "width"])["mean"].mean()
     spreads = means.groupby("dataset").max() / spread
     unresolved = finished(TABLES, "radius_grid").query("split == 'test'")["unresolved"].mean()
-    controlled = attacked.query("dataset == 'CIFAR-10' and width <= 512")
+    narrow = attacked.query("dataset == 'CIFAR-10' and width <= 512")
+    controlled = next(paper_a.stability_claims(narrow))
     assert claim("S(f) saturates").verdict == "supported"
     assert claim("S(f) saturates", "MNIST").verdict == "inconclusive"
     return [
@@ -59,7 +60,7 @@ def of_paper_a(claim):
         f"at least {down(lower)}, and width 128 lets an attack within {up(upper)}",
         "doublings add {:.0%}, {:.0%} and {:.0%}".format(*means["CIFAR-10"].pct_change().dropna()),
         f"about {mlps['epochs'][128]:.0f} epochs and width 512 about {mlps['epochs'][512]:.0f}",
-        f"distance grows by {next(paper_a.stability_claims(controlled)).stated}.",
+        f"distance grows by {controlled.stated.partition(' [')[0]}.",
         f"all train for {fixed['epochs'].max()} epochs",
         f"the growth is only {claim('S(f) at fixed').stated}",
         f"fits just {fixed['fit'].mean():.0%}",

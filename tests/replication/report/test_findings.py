@@ -140,7 +140,7 @@ def of_paper_b(claim):
 
 def of_the_decays(claim):
     runs = finished(TABLES, "decay_runs").groupby("weight_decay").mean(numeric_only=True)
-    none, mild, most = runs.loc[0], runs.loc[0.003], runs.iloc[-1]
+    none, mild, strong, most = (runs.loc[decay] for decay in (0, 0.003, 0.006, 0.009))
     assert mild["robust_train_error"] < 0.1
     searched = finished(TABLES, "decay_distances")
     areas = distances.areas(searched).groupby("weight_decay")[["train", "test"]].mean()
@@ -150,6 +150,7 @@ def of_the_decays(claim):
         for split, own in searched[searched["weight_decay"] == most.name].groupby("split")
     }
     assert broken["test"] >= 0.9
+    assert areas["test"][strong.name] <= areas["test"][0]
     return [
         f"A decay of {most.name:g} makes",
         f"product {10 ** (none - most)['log10_frobenius']:.0f} times smaller",
@@ -162,6 +163,9 @@ def of_the_decays(claim):
         f"product {10 ** (none - mild)['log10_frobenius']:.1f} times smaller",
         f"adds {areas['test'][mild.name] / areas['test'][0] - 1:.0%} to the mean radius",
         f"still {100 * mild['robust_gap']:.1f} points",
+        f"At {strong.name:g} the gap has begun to close, at {100 * strong['robust_gap']:.1f}",
+        f"already {strong['robust_train_error']:.1%}",
+        f"test error is {strong['robust_test_error']:.1%}",
         f"breaks {broken['train']:.1%} of the training images and {broken['test']:.1%}",
         f"the first {searched['points'].max()} of each",
     ]

@@ -140,7 +140,7 @@ def of_paper_b(claim):
 
 def of_the_decays(claim):
     runs = finished(TABLES, "decay_runs").groupby("weight_decay").mean(numeric_only=True)
-    none, mild, strong, most = (runs.loc[decay] for decay in (0, 0.003, 0.006, 0.009))
+    none, mild, strong, most = runs.loc[0], runs.loc[0.003], runs.loc[0.006], runs.iloc[-1]
     assert mild["robust_train_error"] < 0.1
     searched = finished(TABLES, "decay_distances")
     areas = distances.areas(searched).groupby("weight_decay")[["train", "test"]].mean()

@@ -152,3 +152,11 @@ def test_attacked_margins():
     x, y = torch.tensor([[0.5]]), torch.tensor([0])
     point = stablib.pgd(model, x, y, epsilon=0.1, step_size=0.02, steps=20, random_start=False)
     assert model(point)[0, 0] > 1 and model(x + 0.1)[0, 0] < 0
+
+
+def test_predicted_target():
+    # The model is wrong on its one sample, and an attack on what it predicts puts it right.
+    model, x, y = linear([[1], [-1]], [-0.5, 0.5]), torch.tensor([[0.55]]), torch.tensor([1])
+    attack = {"epsilon": 0.1, "step_size": 0.02, "steps": 20, "random_start": False}
+    assert model(stablib.pgd(model, x, model(x).argmax(1), **attack)).argmax(1) == y
+    assert model(stablib.pgd(model, x, y, **attack)).argmax(1) != y

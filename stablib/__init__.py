@@ -4,18 +4,17 @@ import os
 from importlib import import_module
 from typing import Any
 
-from stablib import moved  # first, so that it sees every other module being imported
-from stablib.attacks.distance import BoundaryDistance, boundary_distance
-from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
 from stablib.bounds.arc import arc_bound
-from stablib.certificates.error import certified_error, certified_margins
-from stablib.certificates.lipschitz import lipschitz_bound
-from stablib.certificates.norms import model_norms
-from stablib.certificates.radius import certified_radius
-from stablib.network.tracing import UnsupportedModel
-from stablib.network.units import MixedUnits
-from stablib.schedule import CutShort
-from stablib.stability import Stability, measure_stability
+from stablib.bounds.norms import model_norms
+from stablib.engine.attacks.distance import BoundaryDistance, boundary_distance
+from stablib.engine.attacks.within_radius import DoubtfulResult, pgd, robust_error
+from stablib.engine.certificates.error import certified_error, certified_margins
+from stablib.engine.certificates.lipschitz import lipschitz_bound
+from stablib.engine.certificates.radius import certified_radius
+from stablib.engine.network.tracing import UnsupportedModel
+from stablib.engine.network.units import MixedUnits
+from stablib.engine.schedule import CutShort
+from stablib.engine.stability import Stability, measure_stability
 
 __all__ = [
     "BoundaryDistance",
@@ -44,7 +43,7 @@ def __getattr__(name: str) -> Any:
         return import_module("stablib.tools.comparison.sweep").compare
     if name == "Variant":
         return import_module("stablib.training.variant").Variant
-    return moved.released_module(name)
+    raise AttributeError(f"module 'stablib' has no attribute {name!r}")
 
 
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # or Foolbox fails to import without git

@@ -9,7 +9,7 @@ PUBLIC = {
         measure_stability Stability boundary_distance BoundaryDistance certified_radius
         robust_error certified_error certified_margins pgd lipschitz_bound model_norms arc_bound
         compare Variant UnsupportedModel DoubtfulResult CutShort MixedUnits""",
-    "stablib.certificates.norms": "ModelNorms",
+    "stablib.bounds.norms": "ModelNorms",
     "stablib.tools.comparison.result": "Comparison",
     # The theorems.
     "stablib.bounds.result": "Bound",
@@ -40,9 +40,9 @@ PUBLIC = {
         bracketed accuracy_band against_accuracy boundary_pairs by_dataset by_network pixels
         plain_ticks COLOURS BLUE BROWN GREEN GREY ORANGE PINK PURPLE RED SKY""",
     "stablib.replication.lab.session": "Lab open_lab checked_lab",
-    "stablib.replication.study.measurements": "gaps_and_norms radius_grid_protocol",
-    "stablib.replication.study.controls": "co_stability_bracket weight_norms",
-    "stablib.replication.study.distances": "unpacked robust_radii areas band_width",
+    "stablib.measurements": "gaps_and_norms radius_grid_protocol",
+    "stablib.measurements.controls": "co_stability_bracket weight_norms",
+    "stablib.measurements.distances": "unpacked robust_radii areas band_width",
     "stablib.replication.study.paper_a": """
         stability_claims co_stability_claims proof_claims control_claims step_claims is_proven
         log10_w""",
@@ -51,9 +51,9 @@ PUBLIC = {
         map_effects""",
     "stablib.replication.study.regime_b": "constant_error COLLAPSE",
     "stablib.replication.study.predictors": "predictors correlations weakest_within",
-    "stablib.replication.study.reference": "network test_images unavailable",
+    "stablib.experiments.reference": "network test_images unavailable",
     "stablib.replication.report.summary": "show_published",
-    "stablib.readers.options": "read_options",
+    "stablib.tools.readers.options": "read_options",
     "stablib.tools.audit.case": "open_case",
     "stablib.tools.audit.findings": """
         examine per_class side_by_side sample_table write_samples chance_warning""",

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from stablib.replication.study import reference as reference_module
+from stablib.experiments import reference as reference_module
 
 settings.register_profile(
     "seeded",

@@ -4,8 +4,8 @@ import re
 
 import pandas as pd
 
+from stablib.measurements.distances import unpacked
 from stablib.progress import without_progress
-from stablib.replication.study.distances import unpacked
 
 TOLERANCE = 0.01
 UNREPEATABLE = ["seconds", "hardware", "result", "image", "point"]  # the last two hold pixels

@@ -8,7 +8,7 @@ from pathlib import Path
 from output_check import pinned
 
 from stablib.display.execution import execute, notebook_path
-from stablib.files import read_json
+from stablib.engine.files import read_json
 from stablib.replication.report.runner import CHAIN
 
 with tempfile.TemporaryDirectory() as scratch:

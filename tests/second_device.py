@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stablib.network.tracing import operation_name
+from stablib.engine.network.tracing import operation_name
 
 # Every part of PyTorch accepts this name, and then drops its index. The mode remembers it.
 DEVICE = torch.device("cpu", 1)

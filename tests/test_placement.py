@@ -11,16 +11,17 @@ from second_device import DEVICE, Generator, SecondDevice
 from torch import nn
 
 import stablib
-from stablib.certificates.proof import Proof
-from stablib.certificates.radius import certificates
-from stablib.certificates.tuning.ball import ball_work
+from stablib import measurements
 from stablib.display import plots
-from stablib.network.classifier import prepare
-from stablib.readers.options import read_options
-from stablib.replication.study import controls, distances, measurements
+from stablib.engine.certificates.proof import Proof
+from stablib.engine.certificates.radius import certificates
+from stablib.engine.certificates.tuning.ball import ball_work
+from stablib.engine.network.classifier import prepare
+from stablib.measurements import controls, distances
 from stablib.tools.audit import figures, tables
 from stablib.tools.audit.case import open_case
 from stablib.tools.audit.findings import examine, sample_table
+from stablib.tools.readers.options import read_options
 from stablib.training import models
 from stablib.training.data import Data, Split
 from stablib.training.loop import start_training
@@ -34,7 +35,7 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (mode.free, mode.free))
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
-    monkeypatch.setattr("stablib.certificates.tuning.budget._TIMED_SIDE", 32)
+    monkeypatch.setattr("stablib.engine.certificates.tuning.budget._TIMED_SIDE", 32)
     with mode:
         yield mode
 

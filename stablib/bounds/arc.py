@@ -18,7 +18,6 @@ from stablib.bounds.result import (
     probability,
     unmet,
 )
-from stablib.moved import formerly
 
 TRIVIAL_ARC = 0.5  # no class of losses in [0, 1] has a larger complexity
 
@@ -110,7 +109,6 @@ def dudley_integral(depth: int) -> float:
     return (root + 1.5 * depth * math.sqrt(math.pi) * math.erfc(root)) / 2
 
 
-@formerly(positional=True)
 def chaining_bound(
     name: str, log_reach: float, parameters: int, depth: int, n: int,
     *, loss_lipschitz: float = 1.0, exact_integral: bool = False,
@@ -173,7 +171,6 @@ def arc_bound(
     ).value  # fmt: skip
 
 
-@formerly(positional=True)
 def one_scale_bound(
     log_reach: float, parameters: int, depth: int, n: int,
     *, loss_lipschitz: float, alpha: float | None = None,

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from stablib.bounds.arc import NetworkClass
 from stablib.bounds.geometry import Array
-from stablib.bounds.result import not_negative, positive, standard_error
-from stablib.network.gradients import input_gradient
-from stablib.network.isolation import isolated
+from stablib.bounds.result import not_negative, positive
+from stablib.engine.network.gradients import input_gradient
+from stablib.engine.network.isolation import isolated
+from stablib.engine.stability import standard_error
 
 
 @dataclass(frozen=True)

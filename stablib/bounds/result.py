@@ -94,10 +94,3 @@ def probability(**values: float) -> None:
     for name, value in values.items():
         if not 0 < value < 1:
             raise ValueError(f"{name} must lie strictly between 0 and 1, not {value}")
-
-
-def standard_error(values: Iterable[float]) -> float:
-    array = np.asarray(values, dtype=float)
-    if len(array) < 2 or not np.isfinite(array).all():
-        return math.inf
-    return float(array.std(ddof=1) / math.sqrt(len(array)))

@@ -17,8 +17,8 @@ from nbclient.exceptions import DeadKernelError
 
 from stablib.display import exports
 from stablib.display.notebooks import tidied
-from stablib.files import write_atomically
-from stablib.progress import say
+from stablib.engine.files import write_atomically
+from stablib.engine.progress import say
 
 
 class NotebookFailed(RuntimeError):

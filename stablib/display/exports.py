@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from stablib.files import write_atomically
+from stablib.engine.files import write_atomically
 
 FOLDER = "STABLIB_EXPORTS"  # `stablib run` and `stablib audit` set it for each notebook
 UNDER_WAY = ".under-way"  # lists the files of a run, which a killed notebook cannot do itself

@@ -7,7 +7,7 @@ import jinja2
 from pygments.formatters import HtmlFormatter
 
 from stablib.display.notebooks import markdown_to_html, rendered, symbols_in
-from stablib.files import write_atomically
+from stablib.engine.files import write_atomically
 
 LOADER = jinja2.PackageLoader("stablib.display")
 PAGES = jinja2.Environment(loader=LOADER, autoescape=True)

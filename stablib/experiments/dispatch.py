@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
+from stablib.engine.progress import say
 from stablib.experiments.jobs import Job, machine
 from stablib.experiments.settings import Settings
 from stablib.experiments.workers import choose_device, gpu_fault, run_locally, worker_devices
-from stablib.progress import say
 
 
 def device_of(settings: Settings) -> torch.device:

@@ -4,6 +4,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import re
 import sys
 from argparse import Namespace
 from collections import deque
@@ -21,13 +22,21 @@ import numpy as np
 import pandas as pd
 import torch
 
-from stablib.files import digest
-from stablib.moved import stored_path
+from stablib.engine.files import digest
 
 PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
 # The public attributes of a library's object that are taken for its settings.
 _SETTING = (*PLAIN, list, tuple, dict, np.ndarray, torch.Tensor)
 BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+# Stored fingerprints name our modules by these paths. The first pattern that fits applies.
+_STORED_PATHS = {
+    r"measurements\.distances": "replication.study.distances",
+    r"measurements\.controls": "study.controls",
+    r"measurements(\.\w+)?": "study.measurements",
+    r"bounds\.norms": "certificates.norms",
+    r"display\.plots": "lab.plots",
+    r"engine\.(.+)": r"\1",
+}
 
 
 def is_from_the_library(function: Callable[..., Any]) -> bool:
@@ -57,8 +66,6 @@ def fingerprint(function: Any) -> str:
     def describe(value: Any) -> Any:
         if isinstance(value, PLAIN):
             return repr(value)
-        if isinstance(value, FunctionType):
-            value = vars(value).get("undecorated", value)  # see `moved.formerly`
         if id(value) in seen:
             return "itself"
         seen[id(value)] = value
@@ -108,9 +115,9 @@ def fingerprint(function: Any) -> str:
                 members = {k: v for k, v in vars(value).items() if _is_written(k, v)}
                 return describe((value.__bases__, members))
             case ModuleType():
-                return stored_path(value.__name__)
+                return _stored_path(value.__name__)
             case type():
-                return [stored_path(value.__module__), value.__qualname__]
+                return [_stored_path(value.__module__), value.__qualname__]
             case _ if callable(value) and hasattr(value, "__wrapped__"):
                 return describe(value.__wrapped__)
             case _ if type(value).__module__ in home:
@@ -120,12 +127,19 @@ def fingerprint(function: Any) -> str:
                     [type(value), *(getattr(value, item.name) for item in fields(value))]
                 )
         module, name = (getattr(value, key, None) for key in ("__module__", "__qualname__"))
-        known_as = [stored_path(module) if isinstance(module, str) else module, name]
+        known_as = [_stored_path(module) if isinstance(module, str) else module, name]
         own = {} if inspect.isroutine(value) else getattr(value, "__dict__", {})
         shown = {k: v for k, v in own.items() if not k.startswith("_") and isinstance(v, _SETTING)}
         return [*known_as, describe(shown)] if shown else known_as
 
     return digest(describe(function))
+
+
+def _stored_path(module: str) -> str:
+    for today, stored in _STORED_PATHS.items():
+        if found := re.fullmatch(rf"stablib\.{today}", module):
+            return f"stablib.{found.expand(stored)}"
+    return module
 
 
 def _is_written(name: str, member: Any) -> bool:

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from filelock import Timeout
 
+from stablib.engine.files import digest, read_json, read_tensors, write_json, write_tensors
+from stablib.engine.network.isolation import processor, put_back, without_tf32
+from stablib.engine.progress import say, throttled
+from stablib.engine.resuming import checkpointed
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
 from stablib.experiments.store import Entry, Store
-from stablib.files import digest, read_json, read_tensors, write_json, write_tensors
-from stablib.network.isolation import processor, put_back, without_tf32
-from stablib.progress import say, throttled, working
-from stablib.resuming import checkpointed
+from stablib.progress import working
 from stablib.training.data import Data, load_data
 from stablib.training.loop import RECIPE_VERSION, layer_norms, start_training
 from stablib.training.models import count_parameters
@@ -41,6 +42,7 @@ class Measurement:
 
     function: Callable[..., Rows]
     settings: dict[str, Any] = field(default_factory=dict)
+    over_epochs: bool = False  # on each of the run's `snapshots`, and not on its final weights
 
     @property
     def name(self) -> str:
@@ -53,6 +55,7 @@ class Measurement:
         arguments.apply_defaults()
         revision = getattr(self.function, "revision", 1)
         code = {} if is_from_the_library(self.function) else {"code": fingerprint(self.function)}
+        code |= {"over": "epochs"} if self.over_epochs else {}
         return {"name": self.name, "revision": revision, "settings": arguments.arguments, **code}
 
     def identity(self, entry: Entry, data: Data) -> dict[str, Any]:
@@ -186,6 +189,8 @@ def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
     report, due = throttled(), time.monotonic() + job.checkpoint_seconds
     for line in trainer.epochs():
         report(f"{run}: epoch {line['epoch']} of at most {run.epochs}, loss {line['loss']:.3g}")
+        if isinstance(run, VGGRun) and (epoch := len(trainer.history)) in run.snapshots:
+            write_tensors(entry.snapshot_file(epoch), trainer.model.state_dict())
         if (started := time.monotonic()) >= due:
             write_tensors(entry.checkpoint_file, trainer.state(), trainer.history)
             took = time.monotonic() - started
@@ -209,7 +214,7 @@ def _measure(job: Job, measurement: Measurement, device: torch.device) -> None:
     identity = measurement.identity(job.entry, job.data)
     path = job.entry.measurement_file(measurement.name, identity)
     try:
-        model, data = job.entry.model(job.run).to(device), job.data.to(device, job.run.dtype)
+        data, rows = job.data.to(device, job.run.dtype), Rows()
         # A user's function may make other calls each time, so its parts cannot be known again.
         parts = path.with_suffix("") if is_from_the_library(measurement.function) else None
         with (
@@ -217,9 +222,11 @@ def _measure(job: Job, measurement: Measurement, device: torch.device) -> None:
             without_tf32(),
             checkpointed(parts, job.checkpoint_seconds),
         ):
-            rows = _plain(
-                measurement.function(model, data, **measurement.settings), measurement.name
-            )
+            for epoch in getattr(job.run, "snapshots", ()) if measurement.over_epochs else [None]:
+                model = job.entry.model(job.run, epoch).to(device)
+                found = measurement.function(model, data, **measurement.settings)
+                when = {"epoch": epoch} if epoch else {}
+                rows += [when | row for row in _plain(found, measurement.name)]
         write_json(path, identity | {"rows": rows, "sha256": digest(rows)})
     except Exception as error:  # the run's other measurements may still succeed
         say(f"{job.run}: failed: {_described(error)}")

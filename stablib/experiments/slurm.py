@@ -7,9 +7,9 @@ from typing import Any
 
 import submitit
 
+from stablib.engine.progress import say, throttled
 from stablib.experiments.jobs import Job, perform
 from stablib.experiments.workers import choose_device
-from stablib.progress import say, throttled
 
 # submitit's own default limit is five minutes, and three requeues.
 DEFAULTS = {"time": 240, "cpus_per_task": 4, "signal_delay_s": 60, "job_name": "stablib"}

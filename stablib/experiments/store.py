@@ -11,8 +11,8 @@ from typing import Any
 from filelock import FileLock
 from torch import Tensor, nn
 
+from stablib.engine.files import digest, read_json, read_tensors, write_json
 from stablib.experiments.fingerprint import fingerprint
-from stablib.files import digest, read_json, read_tensors, write_json
 from stablib.training.data import Data
 from stablib.training.loop import RECIPE_VERSION
 from stablib.training.runs import MLPRun, Run, VariantRun, VGGRun, run_from
@@ -54,6 +54,9 @@ class Entry:
     def checkpoint_file(self) -> Path:
         return self.folder / "checkpoint.safetensors"
 
+    def snapshot_file(self, epoch: int) -> Path:
+        return self.folder / f"epoch-{epoch}.safetensors"
+
     def measurement_file(self, name: str, identity: Any) -> Path:
         path = self.folder / "measurements" / f"{name}-{digest(identity)}.json"
         # Windows allows no <lambda> in a name, but a store from elsewhere may have one.
@@ -76,10 +79,10 @@ class Entry:
         status = self.record().get("status", "damaged" if self.record_file.exists() else "new")
         return "damaged" if status == "done" and self.weights() is None else status
 
-    def model(self, run: Run | None = None) -> nn.Module:
+    def model(self, run: Run | None = None, epoch: int | None = None) -> nn.Module:
         """Return the trained model, on the CPU and in evaluation mode.
 
-        A user's own needs its `run`.
+        A user's own needs its `run`. `epoch` picks one of the run's `snapshots`.
         """
         record, weights = self.record(), self.weights()
         if weights is None:
@@ -89,6 +92,10 @@ class Entry:
                 f"run {self.key} was built by your own code, which the store does not keep. Use "
                 f"`result.model(...)` of its comparison, or load {self.weights_file} yourself."
             )
+        if epoch is not None:
+            if not (snapshot := read_tensors(self.snapshot_file(epoch))):
+                raise ValueError(f"run {self.key} has no weights of epoch {epoch} in {self.folder}")
+            weights = snapshot[0]
         run = run or run_from(record["settings"])
         model = run.build(tuple(record["sample_shape"]), record["classes"])
         model.load_state_dict(weights)

@@ -13,9 +13,9 @@ from contextlib import ExitStack, suppress
 import cloudpickle
 import torch
 
+from stablib.engine.network import memory
+from stablib.engine.progress import counted, say
 from stablib.experiments.jobs import Job, perform
-from stablib.network import memory
-from stablib.progress import counted, say
 
 WORKER = "from stablib.experiments.workers import _worker; _worker()"
 _WORKER_BYTES = 10 * 2**30  # for a full-width VGG, its data, and the batches of its measurements

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stablib.progress import say
+from stablib.engine.progress import say
 
 SPHERE_DIMENSION, SPHERE_NOISE = 32, 0.2
+_UNUSED = 2000  # enough to choose an epoch by
 
 
 class Facts(NamedTuple):
@@ -97,6 +98,7 @@ class Data:
     test: Split
     classes: int
     columns: tuple[Any, ...] | None = None  # the features' names, in a user's table
+    unused: Split | None = None  # some of the training samples that a subset leaves out
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -104,7 +106,8 @@ class Data:
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Data":
         train, test = (split.to(device, dtype) for split in (self.train, self.test))
-        return replace(self, train=train, test=test)
+        unused = self.unused and self.unused.to(device, dtype)
+        return replace(self, train=train, test=test, unused=unused)
 
 
 def load_data(
@@ -123,16 +126,18 @@ def load_data(
 
 def prepared(data: Data, n: int | None, side: int | None, seed: int | None) -> Data:
     """Cut and pad the data, as `load_data` says."""
-    train, test = data.train, data.test
+    train, test, unused = data.train, data.test, None
     if n is not None and n != len(train):
         rows = torch.arange(len(train), device="cpu")
         if seed is not None:  # RandomState, because NumPy promises never to change its stream
             rows = torch.from_numpy(np.random.RandomState(seed).permutation(len(train)))
-        rows = rows[balanced_rows(train.y[rows], n)]
-        train = Split(train.x[rows], train.y[rows])
+        taken = rows[balanced_rows(train.y[rows], n)]
+        left = rows[~torch.isin(rows, taken)][:_UNUSED]
+        train, unused = (Split(train.x[i], train.y[i]) for i in (taken, left))
     if side is not None and any(border := padding(train.x.shape, side)):
         train, test = (Split(F.pad(s.x, border), s.y) for s in (train, test))
-    return replace(data, train=train, test=test)
+        unused = unused and Split(F.pad(unused.x, border), unused.y)
+    return replace(data, train=train, test=test, unused=unused)
 
 
 def padding(shape: Sequence[int], side: int) -> tuple[int, int, int, int]:

@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
-from stablib.attacks.within_radius import Threat, ascend
-from stablib.network.fast_layers import tuned_for_gradients
-from stablib.network.inputs import Box, batches
-from stablib.network.isolation import seeded
-from stablib.network.layers import Conv, Dense
-from stablib.network.outputs import Logits, scores_in
-from stablib.network.tracing import UnsupportedModel, read_chain
+from stablib.engine.attacks.within_radius import Threat, ascend
+from stablib.engine.network.fast_layers import tuned_for_gradients
+from stablib.engine.network.inputs import Box, batches
+from stablib.engine.network.isolation import flushing_denormals, seeded
+from stablib.engine.network.layers import Conv, Dense
+from stablib.engine.network.outputs import Logits, scores_in
+from stablib.engine.network.tracing import UnsupportedModel, read_chain
 from stablib.training.data import Data, Split, crop_and_flip
 from stablib.training.optim import sam_backward
+from stablib.training.penalty import scores_and_log_product
 from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
 from stablib.training.variant import Variant
 
@@ -88,7 +89,7 @@ class Trainer:
                 group["lr"] = first * schedule(epoch, self.run.epochs)
         order = torch.randperm(len(x), generator=generator, device=x.device)
         total = x.new_zeros(())
-        with seeded(seed + 1), autotuning():  # the seed is for dropout, and the like
+        with seeded(seed + 1), autotuning(), flushing_denormals():  # the seed is for dropout
             for rows in order.tensor_split(list(batch_starts(len(x), self.run.batch_size)[1:])):
                 total += self.step(x[rows], y[rows], generator) * len(rows)
         if isinstance(self.run, MLPRun) and self.run.exact_statistics:
@@ -126,6 +127,10 @@ class Trainer:
             with self._precision():
                 if recipe.objective:  # it may switch the model's mode, or write into x
                     return self.criterion(self.model.train(), x.clone(), y).mean()
+                if isinstance(self.run, VGGRun) and self.run.penalty:
+                    scores, log_product = scores_and_log_product(self.model, x)
+                    share = min(1, 2 * (len(self.history) + 1) / self.run.epochs)
+                    return self.criterion(scores, y) + share * self.run.penalty * log_product
                 return self.criterion(scores_in(self.model(x)), y).mean()
 
         if recipe.sam is not None:

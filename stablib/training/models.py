@@ -4,8 +4,6 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from stablib.moved import formerly
-
 # Channels of each 3x3 convolution, in the five stages between poolings (Simonyan and Zisserman).
 VGG_CHANNELS = (64, 128, 256, 512, 512)
 VGG_SIDE = 32  # five poolings leave one pixel of it
@@ -23,7 +21,6 @@ class Heaviside(nn.Module):
         return step + (smooth - smooth.detach())
 
 
-@formerly(positional=True)
 def mlp(
     inputs: int,
     width: int,

@@ -8,16 +8,22 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from stablib.network.isolation import copied, seeded
-from stablib.network.outputs import scores_in
+from stablib.engine.network.isolation import copied, seeded
+from stablib.engine.network.outputs import scores_in
 from stablib.training import models
 from stablib.training.data import DATASETS, is_own, padding
 from stablib.training.optim import adam_and_muon
 from stablib.training.variant import Variant
 
 # Left out of a run's key at these values, so that stored runs without them keep their keys.
-OPTIONAL_SETTINGS = {"draw_subset": False, "float64": False, "network": "mlp", "to_the_cap": False}
+OPTIONAL_SETTINGS: dict[str, Any] = {
+    "draw_subset": False,
+    "float64": False,
+    "network": "mlp",
+    "to_the_cap": False,
+}
 OPTIONAL_SETTINGS |= {"exact_statistics": False, "xavier": False, "clean_passes": 0}
+OPTIONAL_SETTINGS |= {"penalty": 0, "snapshots": ()}
 NETWORKS = {"mlp": "MLP", "step": "Heaviside MLP", "cnn": "CNN"}
 
 
@@ -168,17 +174,24 @@ class VGGRun(Run):
     # Two details of the authors' code that their text leaves out.
     xavier: bool = False  # start from Xavier's weights with gain √2, in place of PyTorch's
     clean_passes: int = 0  # through BatchNorm's statistics, before each attacked batch
+    # The weight of ln ∏‖W‖ in the loss, with BatchNorm folded in. It rises over half the epochs.
+    penalty: float = 0.0
+    snapshots: tuple[int, ...] = ()  # the store also keeps the weights after these epochs
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(weight_decay=0, epsilon=0, step_size=0, attack_steps=0, clean_passes=0)
+        self._require(penalty=0)
+        if not all(1 <= epoch <= self.epochs for epoch in self.snapshots):
+            raise ValueError(f"snapshots must lie from 1 to {self.epochs}, not {self.snapshots}")
         if self.depth not in models.VGG_REPEATS:
             raise ValueError(f"a VGG has depth 11, 13, 16 or 19, not {self.depth}")
 
     def __str__(self) -> str:
+        penalty = f" penalty {self.penalty:.3g}" if self.penalty else ""
         return (
             f"VGG-{self.depth} x{self.width:g} {self.training} {self.dataset} n={self.n or 'all'} "
-            f"decay {self.weight_decay:g} seed {self.seed}"
+            f"decay {self.weight_decay:g}{penalty} seed {self.seed}"
         )
 
     @property

@@ -14,7 +14,7 @@ from torch import nn
 import stablib
 from stablib.bounds import arc, comparators, rademacher
 from stablib.bounds import stability as paper_a
-from stablib.network.classifier import percentile
+from stablib.engine.network.classifier import percentile
 from stablib.training import models
 
 A = {"n": 10_000, "d": 1000, "c": 1}

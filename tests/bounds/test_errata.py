@@ -12,9 +12,9 @@ from scipy import stats
 from torch import nn
 
 import stablib
+from stablib import measurements
 from stablib.bounds import arc, geometry, isoperimetry, rademacher
 from stablib.bounds import stability as paper_a
-from stablib.replication.study import measurements
 from stablib.training.data import Data, Split
 
 

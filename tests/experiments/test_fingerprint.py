@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
+from stablib import measurements
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
 from stablib.replication.lab.session import checked_lab
-from stablib.replication.study import measurements
 from stablib.training.runs import MLPRun
 
 CELL = """

@@ -18,13 +18,13 @@ from helpers import ATTACKED, Forward, lin, nine_samples, wait_until
 from torch import nn
 
 import stablib
-from stablib.attacks import within_radius
+from stablib import measurements
+from stablib.engine.attacks import within_radius
+from stablib.engine.progress import counted
 from stablib.experiments import jobs, slurm, workers
 from stablib.experiments.jobs import Job
 from stablib.experiments.store import open_store
-from stablib.progress import counted
 from stablib.replication.lab.session import checked_lab
-from stablib.replication.study import measurements
 from stablib.tools.audit.models import _takes_any_batch
 from stablib.training.data import Data
 from stablib.training.loop import start_training

@@ -13,15 +13,15 @@ import pytest
 import torch
 from helpers import wait_until
 
-from stablib.attacks import within_radius
+from stablib import measurements
 from stablib.cli import main
+from stablib.engine.attacks import within_radius
+from stablib.engine.files import read_json, write_json
 from stablib.experiments import jobs as experiments
 from stablib.experiments.jobs import Job, Measurement
 from stablib.experiments.store import open_store
 from stablib.experiments.workers import run_locally, worker_devices
-from stablib.files import read_json, write_json
 from stablib.replication.lab.session import checked_lab
-from stablib.replication.study import measurements
 from stablib.training.data import Split
 from stablib.training.runs import MLPRun, VGGRun
 

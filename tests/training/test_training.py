@@ -10,12 +10,14 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 import stablib
-from stablib.network.fast_layers import tuned_for_gradients
-from stablib.network.gradients import input_gradient
-from stablib.network.tracing import operation_name, read_chain
+from stablib.engine.network.fast_layers import tuned_for_gradients
+from stablib.engine.network.gradients import input_gradient
+from stablib.engine.network.isolation import flushing_denormals
+from stablib.engine.network.tracing import operation_name, read_chain
 from stablib.training import models, optim
 from stablib.training.data import Data, Split, balanced_rows, crop_and_flip
 from stablib.training.loop import start_training
+from stablib.training.penalty import scores_and_log_product
 from stablib.training.runs import VGGRun
 
 
@@ -185,3 +187,29 @@ def test_the_authors_start_and_their_clean_passes():
     assert kernel.var().item() == approx(2 * 2 / (2 * 128 * 9), rel=0.02)
     trainer.step(batch.x, batch.y, torch.Generator())
     assert trainer.model[1].num_batches_tracked == 3
+
+
+def test_the_penalty_is_the_log_of_the_product_that_is_measured():
+    model, x = models.vgg(11, 0.125).double(), torch.rand(256, 3, 32, 32).double()
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0  # so the running statistics are this batch's
+            nn.init.uniform_(layer.weight, 0.5, 2)
+    scores, log_product = scores_and_log_product(model.train(), x)
+    assert torch.equal(scores, model(x))
+    # The running variance is the unbiased one, which is larger by a thousandth in the last layers.
+    assert log_product.item() == pytest.approx(
+        stablib.model_norms(model, x).log_product(), abs=3e-3
+    )
+    (gradient,) = torch.autograd.grad(log_product, model[0].weight)
+    assert abs((gradient * model[0].weight).sum()) < 0.01  # rescaling a kernel gains nothing
+
+
+@pytest.mark.skipif(not torch.set_flush_denormal(False), reason="this CPU cannot flush them")
+def test_denormals_are_flushed_only_for_a_while():
+    tiny = torch.tensor(1e-30)
+    with flushing_denormals():
+        with flushing_denormals():
+            assert tiny * 1e-10 == 0
+        assert tiny * 1e-10 == 0
+    assert tiny * 1e-10 > 0

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from stablib.engine.files import digest
 from stablib.experiments.jobs import Job, Measurement, Rows
 from stablib.experiments.store import Store
-from stablib.files import digest
 from stablib.replication.study.datasets import facts_of
 from stablib.replication.study.sweeps import Sweep
 from stablib.replication.study.tables import SETTLED, Source, result_id, stored_result, unstarted

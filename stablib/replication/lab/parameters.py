@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stablib.engine.progress import say
 from stablib.experiments.settings import Settings, names_of, overridden, reject_unknown
-from stablib.progress import say
 from stablib.replication.study.datasets import facts_of
 from stablib.replication.study.grids import (
     ComplexityGrid,

@@ -9,13 +9,13 @@ from typing import Any
 import pandas as pd
 import torch
 
+from stablib.engine.files import digest, read_json, write_json
+from stablib.engine.progress import repeating
 from stablib.experiments.dispatch import device_of, perform_all
 from stablib.experiments.jobs import Job, Measurement, Rows, machine
 from stablib.experiments.settings import Settings, injected_names, reject_unknown
 from stablib.experiments.store import Store, chosen_folder, open_store
 from stablib.experiments.workers import choose_device, shared_workers
-from stablib.files import digest, read_json, write_json
-from stablib.progress import repeating
 from stablib.replication.lab.ledger import Ledger, open_ledger, traces
 from stablib.replication.lab.parameters import parameter_names, resolve
 from stablib.replication.study.datasets import own_part
@@ -260,11 +260,6 @@ def open_lab(
     if quick and namespace.get("profile") in (None, "quick"):
         unset = {name: value for name, value in quick.items() if namespace.get(name) is None}
         namespace = {**namespace, **unset}
-    if "float64" not in namespace:  # written before these existed, so its stored runs lack them
-        namespace = {
-            **dict.fromkeys(("float64", "draw_subsets", "exact_statistics"), False),
-            **namespace,
-        }
     lab = checked_lab(notebook, namespace)
     if not lab.settings.redraw:
         before, grid = read_json(lab.settings_file) or {}, asdict(lab.grid)

@@ -14,17 +14,17 @@ import pandas as pd
 import torch
 from torch import nn
 
-from stablib.attacks.within_radius import robust_error
-from stablib.certificates.error import certified_error
+from stablib.engine.attacks.within_radius import robust_error
+from stablib.engine.certificates.error import certified_error
+from stablib.engine.network.isolation import seeded
+from stablib.engine.progress import muted
+from stablib.engine.stability import measure_stability
 from stablib.experiments.jobs import Measurement, machine
 from stablib.experiments.workers import choose_device, gpu_fault
-from stablib.network.isolation import seeded
-from stablib.progress import muted
 from stablib.replication.lab.session import checked_lab
 from stablib.replication.report.listings import measuring_seconds, training_seconds
 from stablib.replication.study.parts import PARTS, parts_of
 from stablib.replication.study.sweeps import planned
-from stablib.stability import measure_stability
 from stablib.training.data import Data, Split
 from stablib.training.loop import start_training
 from stablib.training.optim import has_bfloat16

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stablib.display import plots
-from stablib.replication.study import distances, paper_b
+from stablib.measurements import distances
+from stablib.replication.study import paper_b
 from stablib.replication.study.regime_b import constant_error
 from stablib.replication.study.tables import describe_scale, finished
 

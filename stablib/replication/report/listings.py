@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 import torch
 
+from stablib.engine.progress import say
 from stablib.experiments.jobs import Measurement
 from stablib.experiments.store import Store, open_store
-from stablib.progress import say
 from stablib.replication.lab.session import Lab
 from stablib.replication.study.datasets import facts_of
 from stablib.replication.study.parts import PARTS, obstacles, parts_of, wanted_runs

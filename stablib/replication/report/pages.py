@@ -16,7 +16,7 @@ import pandas as pd
 from stablib.display import exports, plots
 from stablib.display.notebooks import Body, rendered
 from stablib.display.page import LOADER, PAGES, render
-from stablib.files import digest, read_json, write_atomically
+from stablib.engine.files import digest, read_json, write_atomically
 from stablib.replication.report import figure, latex, summary
 from stablib.replication.report.explorer import explorers
 from stablib.replication.study.claims import all_claims

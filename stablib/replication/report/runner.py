@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from stablib.display.execution import NotebookFailed, execute, notebook_path
+from stablib.engine.files import write_atomically
+from stablib.engine.progress import say
 from stablib.experiments.settings import Settings, overridden, reject_unknown
 from stablib.experiments.store import chosen_folder
-from stablib.files import write_atomically
-from stablib.progress import say
 from stablib.replication.lab.parameters import parameter_names
 from stablib.replication.lab.session import Lab, checked_lab
 from stablib.replication.report.pages import write_report

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from stablib.display import plots
-from stablib.files import read_json
+from stablib.engine.files import read_json
 from stablib.replication.report import figure
 from stablib.replication.study import paper_b
 from stablib.replication.study.claims import all_claims

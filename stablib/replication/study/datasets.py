@@ -4,9 +4,9 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
-from stablib.progress import say
-from stablib.readers.samples import flat_image
-from stablib.readers.splits import own_data
+from stablib.engine.progress import say
+from stablib.tools.readers.samples import flat_image
+from stablib.tools.readers.splits import own_data
 from stablib.training.data import DATASETS, Data, Facts, Split, is_own, prepared
 from stablib.training.runs import Run
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from stablib.moved import formerly
 from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
 
 Counts = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
@@ -178,7 +177,6 @@ class VGGGrid(DataGrid):
     def runs(self) -> list[VGGRun]:
         return [r for name, g in self.parts() for d in g.depths for r in g._pairs(name, d, g.sizes)]
 
-    @formerly(positional=True)
     def run(
         self, name: str, depth: int, n: int, seed: int, *, adversarial: bool, decay: float
     ) -> VGGRun:

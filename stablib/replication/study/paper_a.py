@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from stablib.experiments.intervals import GROWTH, UNDEFINED, Claim, Interval, seed_interval, slope
-from stablib.replication.study.distances import crossed_interval, unpacked
+from stablib.measurements.distances import crossed_interval, unpacked
 from stablib.replication.study.verdicts import NOT_CLAIMED, Question, Requirement, judge
 
 # The primary claims: both measures rise with width, on both data sets, at the appendix's depth.

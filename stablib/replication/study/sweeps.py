@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from stablib import measurements
 from stablib.experiments.jobs import Job, Measurement, Rows
-from stablib.replication.study import controls, distances, measurements
+from stablib.measurements import controls, distances
 from stablib.replication.study.grids import (
     ComplexityGrid,
     DecayGrid,
@@ -168,11 +169,6 @@ def _complexity(grid: ComplexityGrid) -> dict[str, Sweep]:
         "vgg_map": attacked(grid.map_runs(), measurements.gaps_and_norms),
         "vgg_attacks": _of(largest, measurements.attack_comparison, **strong),
         "vgg_bounds": attacked(largest, measurements.complexity_bounds),
-        "vgg_certified": _of(
-            [run for run in grid.headline_runs() if run.epsilon and grid.certified_points],
-            measurements.margin_brackets,
-            **attack | {"points": grid.certified_points},
-        ),
     }
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
+from stablib.engine.files import digest, read_json, write_atomically
+from stablib.engine.progress import say
 from stablib.experiments.jobs import Job, Measurement, Rows
 from stablib.experiments.store import Store
-from stablib.files import digest, read_json, write_atomically
-from stablib.progress import say
 from stablib.replication.study.datasets import facts_of
 from stablib.training.data import DATASETS
 from stablib.training.runs import NETWORKS, Run, VGGRun

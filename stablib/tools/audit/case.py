@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stablib.engine.network.classifier import prepare
+from stablib.engine.network.inputs import Box
+from stablib.engine.network.isolation import moved
+from stablib.engine.network.units import checked_units
 from stablib.experiments.dispatch import perform_all
 from stablib.experiments.jobs import Job
 from stablib.experiments.settings import Settings
 from stablib.experiments.store import chosen_folder, open_store
 from stablib.experiments.workers import choose_device
-from stablib.network.classifier import prepare
-from stablib.network.inputs import Box
-from stablib.network.isolation import moved
-from stablib.network.units import checked_units
-from stablib.readers.options import WARNING, Options, first_few
-from stablib.readers.samples import Samples, load_samples
-from stablib.readers.splits import repeats
 from stablib.tools.audit.models import Normalised, Subject, load_subjects
+from stablib.tools.readers.options import WARNING, Options, first_few
+from stablib.tools.readers.samples import Samples, load_samples
+from stablib.tools.readers.splits import repeats
 from stablib.training.runs import MLPRun
 
 

@@ -9,8 +9,8 @@ import nbformat
 from stablib.display.execution import execute, notebook_path
 from stablib.display.page import write_page
 from stablib.experiments.workers import choose_device, is_exclusive
-from stablib.readers.options import read_options
 from stablib.tools.audit.case import open_case
+from stablib.tools.readers.options import read_options
 
 
 def run_audit(out: Path, values: dict[str, Any]) -> Path:

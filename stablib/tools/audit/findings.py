@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stablib.attacks.within_radius import DoubtfulResult, pgd, robust_error
-from stablib.bounds.result import Bound, standard_error
-from stablib.certificates.lipschitz import METHODS, chain_bound
-from stablib.certificates.norms import model_norms
+from stablib.bounds.norms import model_norms
+from stablib.bounds.result import Bound
 from stablib.display.exports import write_csv
-from stablib.network.classifier import margins, percentile, prepare
-from stablib.network.gradients import gradients_for
-from stablib.network.inputs import checked_labels
-from stablib.network.isolation import isolated
-from stablib.network.tracing import UnsupportedModel
-from stablib.network.units import REMEDY, MixedUnits
+from stablib.engine.attacks.within_radius import DoubtfulResult, pgd, robust_error
+from stablib.engine.certificates.lipschitz import METHODS, chain_bound
+from stablib.engine.network.classifier import margins, percentile, prepare
+from stablib.engine.network.gradients import gradients_for
+from stablib.engine.network.inputs import checked_labels
+from stablib.engine.network.isolation import isolated
+from stablib.engine.network.tracing import UnsupportedModel
+from stablib.engine.network.units import REMEDY, MixedUnits
+from stablib.engine.schedule import ALLOWANCE, CutShort, planning_for, within
+from stablib.engine.stability import Stability, measure_stability, standard_error
 from stablib.progress import working
-from stablib.readers.samples import Samples
-from stablib.schedule import ALLOWANCE, CutShort, planning_for, within
-from stablib.stability import Stability, measure_stability
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.models import Subject
 from stablib.tools.audit.outcomes import ATTACKED, PROVEN, WRONG, after_attack, after_proofs
+from stablib.tools.readers.samples import Samples
 
 # Without --seconds, certificates are planned by estimates, so that an audit repeats exactly and a
 # small CNN's takes about a minute.

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 
+from stablib.engine.network.isolation import copied, isolated, seeded
 from stablib.experiments.store import open_store
 from stablib.experiments.workers import choose_device
-from stablib.network.isolation import copied, isolated, seeded
-from stablib.readers.options import Options
-from stablib.readers.weights import archive_holds, load_weights, read_checkpoint
+from stablib.tools.readers.options import Options
+from stablib.tools.readers.weights import archive_holds, load_weights, read_checkpoint
 from stablib.training.runs import run_from
 
 

@@ -13,8 +13,8 @@ import pandas as pd
 
 from stablib.experiments.jobs import machine
 from stablib.experiments.workers import choose_device
-from stablib.readers.options import Options
 from stablib.tools.audit.case import Case
+from stablib.tools.readers.options import Options
 
 _FLAGS = {"store_dir": "store", "units": "scale"}  # the others are named as their options are
 

@@ -8,9 +8,9 @@ import pandas as pd
 import torch
 from torch import nn
 
-from stablib.attacks.within_radius import Threat, broken_rows
-from stablib.certificates.error import affordable_rows, safe_rows
-from stablib.stability import Stability
+from stablib.engine.attacks.within_radius import Threat, least_margins
+from stablib.engine.certificates.error import affordable_rows, safe_rows
+from stablib.engine.stability import Stability
 from stablib.tools.audit.case import Case
 
 WRONG, ATTACKED, PROVEN = "misclassified", "attacked", "proven"
@@ -26,7 +26,7 @@ def after_attack(
     (x, y, threat), reading = _arguments(case, found)
     # An l2 ball lies inside the cube of its radius, and holds the cube that is √d times smaller.
     around = math.sqrt(x[0].numel()) if threat.norm == "linf" else 1
-    is_broken = broken_rows(model, x, y, threat, seconds=seconds, **reading).cpu().numpy()
+    is_broken = least_margins(model, x, y, threat, seconds=seconds, **reading).cpu().numpy() <= 0
     cases = {
         WRONG: found.samples["predicted"] != y.numpy(),
         ATTACKED: is_broken | (found.samples["upper"] <= threat.epsilon),

@@ -13,28 +13,27 @@ import pandas as pd
 import torch
 from torch import nn
 
-from stablib.attacks.efforts import EFFORTS
-from stablib.attacks.within_radius import DoubtfulResult, Threat, robust_error
-from stablib.certificates.error import certified_error
-from stablib.certificates.lipschitz import lipschitz_bound
-from stablib.certificates.norms import model_norms
-from stablib.certificates.radius import check_method
+from stablib.bounds.norms import model_norms
+from stablib.engine.attacks.efforts import EFFORTS
+from stablib.engine.attacks.within_radius import DoubtfulResult, Threat, robust_error
+from stablib.engine.certificates.error import certified_error
+from stablib.engine.certificates.lipschitz import lipschitz_bound
+from stablib.engine.certificates.radius import check_method
+from stablib.engine.files import digest
+from stablib.engine.network.inputs import as_tensor, checked_box
+from stablib.engine.network.tracing import UnsupportedModel
+from stablib.engine.network.units import MixedUnits, checked_units
+from stablib.engine.progress import say
+from stablib.engine.schedule import CutShort, check_seconds
+from stablib.engine.stability import measure_stability
 from stablib.experiments.dispatch import device_of, perform_all
 from stablib.experiments.fingerprint import fingerprint
 from stablib.experiments.jobs import Job, Measurement, Rows
 from stablib.experiments.settings import Settings, overridden
 from stablib.experiments.store import chosen_folder, open_store
-from stablib.files import digest
-from stablib.moved import formerly
-from stablib.network.inputs import as_tensor, checked_box
-from stablib.network.tracing import UnsupportedModel
-from stablib.network.units import MixedUnits, checked_units
-from stablib.progress import say
-from stablib.readers.options import WARNING
-from stablib.readers.splits import in_keywords, own_data, repeats
-from stablib.schedule import CutShort, check_seconds
-from stablib.stability import measure_stability
 from stablib.tools.comparison.result import UNFINISHED, Comparison
+from stablib.tools.readers.options import WARNING
+from stablib.tools.readers.splits import in_keywords, own_data, repeats
 from stablib.training.data import DATASETS, Data, load_data
 from stablib.training.loop import accuracy
 from stablib.training.runs import VariantRun
@@ -152,7 +151,6 @@ def compare(
     return Comparison(table, tolerance, described, tuple(dict.fromkeys(notes)), tuple(jobs))
 
 
-@formerly(positional=True)
 def bracket(model: nn.Module, data: Data, *, points: int, box: Any, norm: str, method: str) -> Rows:
     """Call `bracket_with`. Stored results are known by this name and these arguments."""
     return bracket_with(model, data, points, box=box, norm=norm, method=method)

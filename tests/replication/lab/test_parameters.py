@@ -8,11 +8,11 @@ import torch
 from stablib.cli import main
 from stablib.display.execution import notebook_path
 from stablib.experiments.settings import names_of
-from stablib.readers.options import Options
 from stablib.replication.lab.parameters import parameter_names, resolve
 from stablib.replication.lab.session import checked_lab, open_lab
 from stablib.replication.report.runner import CHAIN
 from stablib.replication.study.profiles import GRIDS
+from stablib.tools.readers.options import Options
 
 
 def test_command_line_text_is_parsed():

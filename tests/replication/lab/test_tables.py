@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 from helpers import wait_until
 
+from stablib import measurements
 from stablib.experiments import jobs
 from stablib.experiments.jobs import Measurement
 from stablib.replication.lab import session
 from stablib.replication.lab.session import checked_lab, open_lab
 from stablib.replication.report.listings import dry_run
-from stablib.replication.study import measurements
 from stablib.replication.study.sweeps import Sweep, history
 from stablib.training.runs import MLPRun
 

@@ -14,7 +14,7 @@ import pytest
 
 from stablib.cli import _parser
 from stablib.display.exports import with_numbers_apart
-from stablib.files import digest, read_json
+from stablib.engine.files import digest, read_json
 from stablib.replication.report import latex
 from stablib.replication.report.pages import write_report
 from stablib.replication.report.runner import plan

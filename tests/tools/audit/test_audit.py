@@ -13,11 +13,11 @@ from pytest import approx
 
 from stablib.cli import main
 from stablib.display.exports import UNDER_WAY
-from stablib.readers.options import Options, read_options
 from stablib.tools.audit.case import open_case
 from stablib.tools.audit.findings import examine
 from stablib.tools.audit.origin import command
 from stablib.tools.audit.summary import answer, proven, witnessed
+from stablib.tools.readers.options import Options, read_options
 
 NAMES = ["=1+1", "<script>$\\x$"]
 

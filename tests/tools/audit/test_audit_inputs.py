@@ -18,10 +18,10 @@ from torch import nn
 
 import stablib
 from stablib.display import plots
-from stablib.readers.options import read_options
 from stablib.tools.audit import figures
 from stablib.tools.audit.case import open_case
 from stablib.tools.audit.findings import examine, per_class
+from stablib.tools.readers.options import read_options
 
 FACTORIES = """
 from torch import nn

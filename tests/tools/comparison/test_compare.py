@@ -18,8 +18,8 @@ from torch.utils.data import TensorDataset
 import stablib
 from stablib import Variant
 from stablib.cli import main
-from stablib.readers.splits import own_data
 from stablib.tools.comparison.result import Comparison
+from stablib.tools.readers.splits import own_data
 from stablib.training.data import load_data
 from stablib.training.loop import start_training
 from stablib.training.runs import MLPRun, VariantRun, VGGRun

@@ -15,11 +15,11 @@ from torch.nn import functional as F
 
 import stablib
 from stablib import Variant
+from stablib.engine.files import digest
 from stablib.experiments.fingerprint import fingerprint
-from stablib.files import digest
-from stablib.readers.splits import own_data
 from stablib.tools.comparison.result import Comparison
 from stablib.tools.comparison.sweep import _code
+from stablib.tools.readers.splits import own_data
 from stablib.training.loop import start_training
 from stablib.training.runs import VariantRun, VGGRun
 

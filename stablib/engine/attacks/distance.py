@@ -1,0 +1,160 @@
+"""An upper bound on the distance to the decision boundary, witnessed by a point beyond it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+from torch import Tensor, nn
+
+from stablib.engine.attacks.witnesses import Witnesses
+from stablib.engine.network.classifier import Classifier
+from stablib.engine.network.inputs import Box
+from stablib.engine.network.isolation import isolated
+from stablib.engine.network.oracle import Oracle
+from stablib.engine.network.setup import Setup, set_up
+from stablib.engine.schedule import Schedule, scheduled
+
+_NAMED_FEATURES = 3  # in a summary
+
+
+@dataclass(frozen=True)
+class BoundaryDistance:
+    """Per row: the `distance` to `points`, which has another label where `found` is true.
+
+    Where nothing was found the distance is infinite and the point is NaN.
+
+    Attributes:
+        checked: how many rows were searched again at high effort.
+        nearer: the mean share of their distance that this took off; NaN if none were.
+        doubts: reasons to think that the distances are too large.
+        cut_short: what `seconds` or Ctrl-C left undone; None if nothing.
+        is_unfinished: some row did not get the search at the effort that was asked for.
+        moves: for rows of features, a table of each one's change, in its own units.
+        units: what `scale` gave each feature; None without it.
+    """
+
+    distance: Tensor
+    points: Tensor
+    found: Tensor
+    checked: int = 0
+    nearer: float = math.nan
+    doubts: tuple[str, ...] = ()
+    cut_short: str | None = None
+    is_unfinished: bool = False
+    moves: pd.DataFrame | None = None
+    units: Tensor | None = None
+
+    @property
+    def features(self) -> pd.Series:
+        """Each feature's mean share of a squared move, counted in `units`; the largest first."""
+        if self.moves is None:
+            raise ValueError("only rows of features have a table of moves; use .points")
+        units = 1 if self.units is None else self.units.where(self.units > 0, 1).cpu().numpy()
+        squares = (self.moves / units) ** 2
+        return squares.div(squares.sum(axis=1), axis=0).mean().sort_values(ascending=False)
+
+    @property
+    def remarks(self) -> str:
+        """The features that moved, the check and the doubts, as the end of a sentence."""
+        parts = []
+        is_named = self.moves is not None and not isinstance(self.moves.columns, pd.RangeIndex)
+        if is_named and self.found.any():
+            most = self.features.head(_NAMED_FEATURES).items()
+            parts.append("moved most: " + ", ".join(f"{k} ({share:.0%})" for k, share in most))
+        if self.checked:
+            parts.append(f"high effort came {self.nearer:.1%} nearer on {self.checked} of them")
+        parts += [f"doubt: {each}" for each in self.doubts]
+        parts += [f"cut short: {self.cut_short}"] if self.cut_short else []
+        return "".join(f"; {part}" for part in parts)
+
+    def __repr__(self) -> str:
+        found, mean = int(self.found.sum()), float(self.distance[self.found].mean())
+        bound = f"Mean distance ≤ {mean:.4g}" if found else "A boundary point was found"
+        return f"{bound} on {found} of {len(self.found)} samples{self.remarks}"
+
+
+@isolated
+def boundary_distance(
+    model: nn.Module | Callable[..., Any],
+    x: Any,
+    *,
+    box: Box = None,
+    effort: str = "default",
+    seed: int = 0,
+    norm: str = "l2",
+    threshold: float | None = None,
+    max_queries: int | None = None,
+    starts: Any = None,
+    seconds: float | None = None,
+    scale: Any = None,
+) -> BoundaryDistance:
+    """Search for the nearest point to each row of x that the model labels differently.
+
+    Args:
+        model: a module, an estimator, or a function from a NumPy batch to scores or labels.
+        x: a tensor, an array, a DataFrame, a Dataset or a DataLoader.
+        box: (low, high), as numbers or for each feature; None allows all of space.
+        effort: "low", "default" or "high".
+        norm: "l2" or "linf".
+        threshold: a single output above it is class 1. By default 0, or ½ for a probability.
+        max_queries: for a function, the most samples that it is given for each row of x.
+        starts: further samples for a search without gradients to start from, besides x's own.
+        seconds: the time to take. Every row first gets a rough answer, and spare time goes
+            beyond `effort`. Without it the result repeats exactly.
+        scale: the features' units, so that a move d has the length of d / scale: numbers that fit
+            a sample, a dict by column name, or "std". A feature whose unit is 0 stays where it is.
+
+    Returns:
+        Distances, points (in the model's float type) and a mask of successes, on x's device.
+    """
+    with scheduled(seconds) as schedule:
+        setup = set_up(model, x, box, threshold, scale)
+        upper = Witnesses(setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts)
+        schedule.run(upper.steps(schedule), widths=upper.distance.clone)
+        found = result_of(upper, schedule)
+    device = x.device if isinstance(x, Tensor) else "cpu"
+    tensors = {name: getattr(found, name).to(device) for name in ("distance", "points", "found")}
+    return replace(found, **tensors)
+
+
+def result_of(upper: Witnesses, schedule: Schedule) -> BoundaryDistance:
+    setup, (distance, points), moves = upper.setup, upper.found(), None
+    if setup.x.ndim == 2:
+        moves = pd.DataFrame((points - setup.x).cpu().numpy(), columns=setup.columns)
+    return BoundaryDistance(
+        distance,
+        points,
+        found=distance.isfinite(),
+        checked=upper.checked,
+        nearer=upper.nearer,
+        doubts=tuple(upper.doubts),
+        cut_short=schedule.cut_short,
+        is_unfinished=not upper.is_searched,
+        moves=moves,
+        units=setup.units,
+    )
+
+
+def witnesses(
+    model: Classifier | Oracle,
+    x: Tensor,
+    box: Box,
+    norm: str,
+    effort: str,
+    *,
+    seed: int = 0,
+    max_queries: int | None = None,
+    starts: Any = None,
+    recheck: bool = True,
+) -> BoundaryDistance:
+    """Do the work of `boundary_distance`, for a model and rows that have been checked.
+
+    Without `recheck`, no row is searched again at high effort.
+    """
+    setup = Setup(model, x, box, model if isinstance(model, Classifier) else None)
+    with scheduled(keeps_partial=False) as schedule:
+        upper = Witnesses(setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts)
+        schedule.run(upper.steps(schedule, recheck))
+        return result_of(upper, schedule)

@@ -1,0 +1,353 @@
+"""Attacks within a fixed radius: PGD, and a stronger search for the robust error."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stablib.engine.attacks.distance import witnesses
+from stablib.engine.attacks.projection import check_norm
+from stablib.engine.network.classifier import Scores, margins, rival_scores
+from stablib.engine.network.gradients import (
+    gradient_doubts,
+    gradients_for,
+    input_gradient,
+    score_gap,
+)
+from stablib.engine.network.graph import Chain
+from stablib.engine.network.inputs import Box, batch_size, batches, checked_box, gathered, held
+from stablib.engine.network.isolation import compiling, isolated
+from stablib.engine.network.setup import Setup, set_up
+from stablib.engine.network.surrogates import through_steps
+from stablib.engine.resuming import in_parts
+from stablib.engine.schedule import Schedule, Step, check_time, scheduled
+
+SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
+_CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
+_SHARP = 0.3  # the last share of a descent, which follows the true slopes
+Loss = Callable[[Scores, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Threat:
+    """The set in which an attacker may move a point: a norm ball, cut by a box."""
+
+    epsilon: float
+    norm: str = "linf"
+    box: Box = (0, 1)
+    free: Tensor | None = None  # the features that may move, if some may not
+
+    def __post_init__(self) -> None:
+        check_norm(self.norm)
+        if np.prod(np.shape(self.epsilon)) != 1 or hasattr(self.epsilon, "keys"):
+            raise ValueError(
+                "epsilon must be one number. For a radius of its own in each feature, pass those "
+                "as scale, with epsilon=1."
+            )
+        if not 0 <= self.epsilon < math.inf:
+            raise ValueError(f"epsilon must be a finite number, at least 0, not {self.epsilon}")
+
+    def on(self, searched: Setup, shape: Sequence[int] = (-1,)) -> "Threat":
+        """Return it for a setup's rows, in that shape."""
+        box, free = checked_box(searched.box, searched.x), searched.classifier.free
+        if box and isinstance(box[0], Tensor):
+            box = box[0].reshape(shape), box[1].reshape(shape)
+        return replace(self, box=box, free=None if free is None else free.view(*shape))
+
+    def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return a function that pulls points back into the set around x. It may overwrite them."""
+        low, high = self.box or (-math.inf, math.inf)
+        if self.norm == "linf":
+            radius = self.epsilon if self.free is None else self.epsilon * self.free
+            floor, ceiling = (x - radius).clamp_(min=low), (x + radius).clamp_(max=high)
+            return lambda points: points.clamp_(floor, ceiling)
+
+        def project(points: Tensor) -> Tensor:
+            delta = held(points.clamp_(low, high) - x, self.free)
+            shrink = (self.epsilon / _lengths(delta)).clamp_(max=1)
+            return torch.addcmul(x, delta, shrink).clamp_(low, high)
+
+        return project
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """Return the direction of unit norm that gains most."""
+        gradient = held(gradient, self.free)
+        return gradient.sign() if self.norm == "linf" else gradient / _lengths(gradient)
+
+    def random_points(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        noise = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        if self.norm == "linf":
+            return x + noise.uniform_(-self.epsilon, self.epsilon, generator=generator)
+        return x + self.epsilon * self.steepest(noise.normal_(generator=generator))
+
+
+@isolated
+def pgd(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    epsilon: float,
+    step_size: float,
+    steps: int,
+    norm: str = "linf",
+    box: Box = (0, 1),
+    random_start: bool = True,
+    seed: int = 0,
+    compiled: bool = False,
+    threshold: float | None = None,
+    scale: Any = None,
+) -> Tensor:
+    """Projected gradient ascent on the cross-entropy (Madry et al.), in evaluation mode.
+
+    Args:
+        epsilon: the radius of the ball around each row of x, in `norm` ("linf" or "l2").
+        box, threshold, scale: as in `boundary_distance`.
+        compiled: run the steps through `torch.compile`, with graph capture on CUDA.
+
+    Returns:
+        The last iterate for each row, with the shape, type and device of x.
+    """
+    if steps < 0 or not 0 <= step_size < math.inf:
+        raise ValueError(f"steps and step_size must be at least 0, not {steps} and {step_size}")
+    x, y = gathered(x, y)
+    threat, setup = Threat(epsilon, norm, box), set_up(model, x, box, threshold, scale)
+    classifier, inputs, labels = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
+    threat = threat.on(setup.searched, inputs.shape[1:])
+    scores = classifier.fast_scores(inputs)
+    if not isinstance(scores, Chain) and gradients_for(classifier, inputs).steps:
+        scores = functools.partial(through_steps, scores)
+    generator = torch.Generator(inputs.device).manual_seed(seed) if random_start else None
+    attack = functools.partial(
+        ascend, step_size=step_size, steps=steps, generator=generator, compiled=compiled
+    )
+    with compiling("default" if compiled else "force_eager"):
+        points = in_parts(
+            "PGD",
+            batches(inputs),
+            lambda i: attack(scores, inputs[i], labels[i], threat),
+            inputs,
+            generator,
+        )
+    points = points if scale is None else setup.moved_as(points)
+    return points.to(x) if isinstance(x, Tensor) else points
+
+
+def ascend(
+    scores: Scores,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    *,
+    step_size: float,
+    steps: int,
+    generator: torch.Generator | None = None,
+    compiled: bool = False,
+) -> Tensor:
+    """Run the loop of `pgd`, without checks. It never waits for the device."""
+    loss = _compiled_loss(x.is_cuda) if compiled else log_odds_against
+    project = threat.projection(x)
+    points = project(threat.random_points(x, generator) if generator else x.clone())
+    for _ in range(steps):
+        check_time()
+        gradient = input_gradient(lambda z: loss(scores, z, y), points)[1]
+        points = project(points.add_(threat.steepest(gradient), alpha=step_size))
+    return points
+
+
+def log_odds_against(scores: Scores, x: Tensor, y: Tensor) -> Tensor:
+    """Return a rising function of the cross-entropy, which has the same gradient directions.
+
+    Unlike the cross-entropy it does not underflow to a zero gradient on confident points.
+    """
+    logits = scores(x).to(x.dtype)
+    return rival_scores(logits, y).logsumexp(1) - logits.gather(1, y[:, None])[:, 0]
+
+
+@functools.cache
+def _compiled_loss(capture_graph: bool) -> Loss:
+    return torch.compile(log_odds_against, mode="reduce-overhead" if capture_graph else None)
+
+
+class DoubtfulResult(UserWarning):
+    """An attack had poor gradients to follow, so the true robust error may be much higher."""
+
+
+class _Effort(NamedTuple):
+    steps: int
+    targets: int
+    restarts: int
+    seed: int
+
+
+_USUAL_EFFORT = _Effort(steps=30, targets=9, restarts=2, seed=0)
+
+
+def robust_error(
+    model: nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    epsilon: float,
+    norm: str = "linf",
+    box: Box = (0, 1),
+    steps: int = 30,
+    targets: int = 9,
+    restarts: int = 2,
+    seed: int = 0,
+    threshold: float | None = None,
+    seconds: float | None = None,
+    scale: Any = None,
+) -> float:
+    """Return the share of rows that are wrong, or that an attack of radius epsilon makes so.
+
+    Each of the `targets` best rival classes is attacked in turn, on the plain difference of two
+    scores, so the scale of the scores plays no part. Every error counted was confirmed on the
+    model, which makes the result a lower bound on the true robust error.
+
+    Args:
+        seconds: the most time to take. Every row's nearest rival is attacked first.
+        box, threshold, scale: as in `boundary_distance`.
+
+    Warns:
+        DoubtfulResult: if the model's gradient is masked, or vanishes on rows that survived.
+        CutShort: if `seconds` or Ctrl-C left some attacks untried.
+    """
+    if min(steps, targets, restarts) < 1:
+        raise ValueError("steps, targets and restarts must each be at least 1")
+    threat, effort = Threat(epsilon, norm, box), _Effort(steps, targets, restarts, seed)
+    reading = {"threshold": threshold, "scale": scale}
+    broken = least_margins(model, x, y, threat, effort=effort, seconds=seconds, **reading) <= 0
+    return int(broken.sum()) / len(broken)
+
+
+def least_margins(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    threat: Threat,
+    *,
+    effort: _Effort = _USUAL_EFFORT,
+    seconds: float | None = None,
+    **reading: Any,
+) -> Tensor:
+    """Return the least margin found for each row: positive unless `robust_error` counts the row.
+
+    `reading` holds its `threshold` and `scale`.
+    """
+    with scheduled(seconds) as schedule:
+        x, y = gathered(x, y)
+        read = functools.partial(set_up, x=x, box=threat.box, **reading)
+        least, doubts = _robust_error(model, read, y, threat, effort=effort, schedule=schedule)
+    schedule.warn_if_cut_short("the robust error may be too low")
+    for doubt in doubts:
+        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=3)
+    return least
+
+
+@isolated
+def _robust_error(
+    model: Any,
+    read: Callable[[Any], Setup],
+    y: Any,
+    threat: Threat,
+    *,
+    effort: _Effort,
+    schedule: Schedule,
+) -> tuple[Tensor, list[str]]:
+    setup = read(model)
+    classifier, x, y = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
+    gradients = functools.cache(lambda: gradients_for(classifier, x))
+    generator = torch.Generator(x.device).manual_seed(effort.seed)
+    threat, flat = threat.on(setup.searched), x.flatten(1)
+    clean_scores, predicted = classifier.scores_and_labels(x)
+    rivals = rival_scores(clean_scores, y).topk(min(effort.targets, classifier.classes - 1)).indices
+    least, doubts = _signed_margins(clean_scores, predicted, y), list[str]()
+
+    def attacked(target: Tensor, rows: Tensor) -> Tensor:
+        clean_gap, i = score_gap(lambda _: clean_scores, y, target, x), rows
+        for restart in range(2 * effort.restarts):
+            if len(i) == 0:
+                break
+            start = threat.random_points(flat[i], generator) if restart else flat[i]
+            gap = functools.partial(gradients().gap, labels=y[i], targets=target[i])
+            softness = SOFTNESSES[restart % len(SOFTNESSES)]
+            points, lowest = _descend(
+                gap, flat[i], start, threat, steps=effort.steps, softness=softness
+            )
+            found = classifier.scores_and_labels(points.view(-1, *x.shape[1:]))
+            least[i] = least[i].minimum(_signed_margins(*found, y[i]))
+            # A new start is worth its cost where this one came close, or never got going.
+            is_worth_it = lowest < _CLOSE / (restart + 1) * clean_gap[i]
+            if restart == 0:
+                is_worth_it |= lowest > _STUCK * clean_gap[i]
+            i = i[(least[i] > 0) & is_worth_it]
+        return least[rows]
+
+    def by_labels(rows: Tensor) -> Tensor:
+        box = setup.searched.box
+        found = witnesses(classifier, x[rows], box, threat.norm, "low", seed=effort.seed, starts=x)
+        return least[rows].masked_fill(found.distance <= threat.epsilon, 0)
+
+    def step(name: str, work: Callable[[Tensor], Tensor]) -> Step:
+        rows = (least > 0).nonzero()[:, 0]
+        return Step(name, rows, batch_size(x), work, least.__setitem__, generator=generator)
+
+    def steps() -> Iterator[Step]:
+        for k, target in enumerate(rivals.T, 1):
+            yield step(f"the attack on rival {k}", functools.partial(attacked, target))
+        if gradients().masked:
+            yield step("the search by labels", by_labels)
+        is_moot = (least <= 0).all() or not threat.epsilon
+        doubts[:] = [] if is_moot else gradient_doubts(gradients(), x[least > 0])
+
+    schedule.run(steps(), widths=lambda: (least > 0).double())
+    return least, doubts
+
+
+def _signed_margins(scores: Tensor, predicted: Tensor, y: Tensor) -> Tensor:
+    """The model's own label decides the sign, since ties and rounding may disagree with it."""
+    found = margins(scores, y).nan_to_num()
+    return found.clamp(min=torch.finfo(found.dtype).tiny).where(predicted == y, found.clamp(max=0))
+
+
+def _descend(
+    gap: Callable[..., tuple[Tensor, Tensor]],
+    x: Tensor,
+    start: Tensor,
+    threat: Threat,
+    *,
+    steps: int,
+    softness: float,
+) -> tuple[Tensor, Tensor]:
+    """Return the best point seen and its gap.
+
+    The steps and the blur of the slopes shrink to nothing.
+    """
+    project = threat.projection(x)
+    points = best = project(start.clone())
+    lowest = x.new_full((len(x),), math.inf)
+    for step in range(steps + 1):
+        left = 1 - step / steps
+        blurred = softness and left > _SHARP
+        value, gradient = gap(
+            points, softness=lowest.new_full((len(x),), softness * left**2) if blurred else None
+        )
+        best = torch.where((value < lowest)[:, None], points, best)
+        lowest = torch.minimum(lowest, value)
+        points = project(points.add(threat.steepest(gradient), alpha=-2 * threat.epsilon * left**2))
+    return best, lowest
+
+
+def _lengths(x: Tensor) -> Tensor:
+    return _per_row(x.flatten(1).norm(dim=1).clamp_(min=torch.finfo(x.dtype).tiny), x)
+
+
+def _per_row(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 1))

@@ -1,0 +1,205 @@
+"""A user's data for training: matched by name, unseen in the test part, or else with a warning."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
+
+from stablib.tools.readers.splits import own_data, repeats
+
+Y = np.arange(60) % 2
+X = np.random.default_rng(0).normal(size=(60, 3)).round(3).astype("f4")
+TABLE = pd.DataFrame(X.astype(float).round(3), columns=list("abc")).assign(label=Y)
+CSV = TABLE.to_csv(index=False)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(data, **reading):
+    """Return the data, and the warnings about it."""
+    found = own_data(data, reading, notes := [])
+    return found, " ".join(note for note in notes if note.startswith("Warning"))
+
+
+def same(one, other):
+    return all(one.splits[k].fingerprint == other.splits[k].fingerprint for k in one.splits)
+
+
+def images(*folders):
+    for k, name in enumerate(folders * 2):
+        Path(name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (5, 5), (k, 0, 0)).save(f"{name}/{k}.png")
+
+
+def test_no_row_is_in_both_parts():
+    rows = TensorDataset(torch.tensor(X), torch.tensor(Y))
+    data, warnings = read(DataLoader(rows, 16, sampler=WeightedRandomSampler([1] * 60, 60)))
+    assert same(data, read((X, Y))[0]) and "sampler repeats rows" in warnings
+    data, warnings = read([(X[:40], Y[:40]), (X[30:], Y[30:])])
+    assert len(data.test) == 20 and "10 of the 30 test samples are repeats" in warnings
+    data, warnings = read((X[np.arange(70) % 60], Y[np.arange(70) % 60]))
+    assert not repeats(data.train.x, data.test.x).any() and "repeats" in warnings
+
+
+def test_features_with_few_values_keep_their_test_part():
+    data, warnings = read((np.sign(X), Y))
+    assert len(data.test) == 12 and "no verdict can be given" in warnings
+
+
+def test_loaders_with_samplers_of_their_own():
+    rows = TensorDataset(torch.tensor(X), torch.tensor(Y))
+    batches, unweighted = BatchSampler(range(50), 8, False), [1] * 50 + [0] * 10
+    for loader in (
+        DataLoader(rows, batch_sampler=batches),
+        DataLoader(rows, None, sampler=batches),
+        DataLoader(rows, 8, sampler=WeightedRandomSampler(unweighted, 99)),
+    ):
+        assert same(read(loader)[0], read((X[:50], Y[:50]))[0])
+
+
+def test_what_only_looks_like_an_id_a_label_or_a_sample():
+    def saved(text):
+        Path("d.csv").write_text(text)
+        return read("d.csv")[0]
+
+    assert saved(TABLE.assign(price_index=Y + np.arange(60) ** 2).to_csv(index=False)).columns[3:]
+    assert saved(TABLE.assign(label=np.array(["none", "1"])[Y]).to_csv(index=False)).classes == 2
+    for text, message in (
+        (TABLE[list("abc")].assign(ill=Y == 1, age=20 + Y).to_csv(index=False), "--label-column"),
+        (CSV + "# 9,9,9,0\n", "line 62"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            saved(text)
+
+
+def test_classes_are_matched_by_name():
+    images("a/ash", "a/elm", "a/oak", "b/elm", "b/oak")
+    train, test = (ImageFolder(name, ToTensor()) for name in "ab")
+    for pair in ([train, test], [DataLoader(train, 4), Subset(test, range(4))], ["a", "b"]):
+        assert sorted(read(pair)[0].test.y.tolist()) == [1, 1, 2, 2]
+    assert "2 test samples have a class that training lacks" in read([test, train])[1]
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.randn(3), lambda: torch.tensor(np.random.rand(3))])
+def test_a_random_data_set_says_that_one_draw_was_kept(draw):
+    class Noisy(Dataset):
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, i):
+            return torch.tensor(X[i]) + draw(), Y[i]
+
+    (first, warnings), (again, _) = read(Noisy()), read(Noisy())
+    assert "one draw was kept" in warnings and same(first, again)
+    assert read(DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 7, True))[1] == ""
+
+
+@pytest.mark.parametrize(("train", "test"), [("train", "valid"), ("Training", "Test"), ("p", "q")])
+def test_a_folder_with_two_parts(train, test):
+    images(*(f"d/{part}/{name}" for part in (train, test) for name in ("ash", "elm", "oak")))
+    data, warnings = read("d")
+    if train == "p":
+        assert "the folders p, q are taken for classes" in warnings
+    else:
+        assert (data.classes, len(data.train), len(data.test), warnings) == (3, 6, 6, "")
+
+
+def test_the_second_of_two_archives_gives_its_test_part():
+    train, test = {"x_train": X[:40], "y_train": Y[:40]}, {"x_test": X[40:], "y_test": Y[40:]}
+    np.savez("train.npz", **train)
+    np.savez("test.npz", **test)
+    np.savez("both.npz", **train, **test)
+    for pair in (("train.npz", "test.npz"), ("both.npz", "both.npz")):
+        assert same(read(pair)[0], read("both.npz")[0])
+
+
+def test_columns_are_matched_by_name():
+    TABLE[:40].to_csv("train.csv", index=False)
+    TABLE[40:][["c", "label", "b", "a"]].to_csv("test.csv", index=False)
+    frames = [(TABLE[:40][list("abc")], Y[:40]), (TABLE[40:][list("cba")], Y[40:])]
+    for pair in (("train.csv", "test.csv"), frames):
+        assert same(read(pair)[0], read([(X[:40], Y[:40]), (X[40:], Y[40:])])[0])
+    TABLE[40:].rename(columns={"c": "d"}).to_csv("test.csv", index=False)
+    with pytest.raises(ValueError, match=r"the test part \['a', 'b', 'd'\]"):
+        read(("train.csv", "test.csv"))
+    assert "different indexes" in read((TABLE[list("abc")][::-1], TABLE["label"]))[1]
+
+
+def test_columns_match_in_any_case_and_by_position_where_they_have_no_names():
+    clean = read([(X[:40], Y[:40]), (X[40:], Y[40:])])[0]
+    for test in (TABLE[40:][list("cba")].rename(columns=str.upper), pd.DataFrame(X[40:])):
+        assert same(read([(TABLE[:40][list("abc")], Y[:40]), (test, Y[40:])])[0], clean)
+
+
+def test_a_column_whose_name_begins_with_a_hash_can_be_chosen():
+    Path("d.csv").write_text(CSV.replace("label", "# visits"))
+    for name in ("# visits", "visits"):
+        assert same(read("d.csv", label_column=name)[0], read((X, Y))[0])
+
+
+@pytest.mark.parametrize("separator", ["\u2009", "."])
+def test_millions_grouped_in_threes(separator):
+    table = pd.DataFrame({"a": 1_000_000 + 1001 * np.arange(60) ** 2, "b": 1000 + Y, "label": Y})
+    table.to_csv("plain.csv", index=False)
+    table.map(lambda cell: f"{cell:,}".replace(",", separator)).to_csv("d.csv", index=False)
+    assert same(read("d.csv")[0], read("plain.csv")[0])
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA])
+def test_a_missing_label_is_refused(gap):
+    for names in (["p", "q"], [0, 1]):
+        y = [gap if k in (3, 8, 9) else names[k % 2] for k in range(60)]
+        for form in (y, pd.Series(y)):
+            with pytest.raises(ValueError, match="3 labels are missing, the first in row 3"):
+                read((X, form))
+    Path("d.csv").write_text(CSV + "1,2,3,NA\n")
+    with pytest.raises(ValueError, match=r"line 62 .* 'NA' in column 'label'"):
+        read("d.csv")
+
+
+SAVED = {
+    "an id": TABLE.rename(lambda k: k + 1001).to_csv(index_label="sample_id"),
+    "an id in words": TABLE.assign(PatientId=[f"p{k}" for k in range(60)]).to_csv(index=False),
+    "savetxt": "# label,a,b,c\n" + TABLE[["label", *"abc"]].to_csv(index=False, header=False),
+    "savetxt with spaces": "# " + CSV.replace(",", " "),
+    "a title in column B": ",Field survey,,\n" + CSV,
+    "a year above the header": ",2024,,\n" + CSV,
+    "signs in the labels": TABLE.assign(label=np.array([">50K", "≤50K"])[Y]).to_csv(index=False),
+    "truths as labels": TABLE[list("abc")].assign(ill=Y == 1).to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_as_people_save_it(name):
+    Path("d.csv").write_text(SAVED[name], "utf-8")
+    data = own_data("d.csv", {}, notes := [])
+    assert same(data, read((X, Y))[0]) and data.columns == tuple("abc")
+    assert ("≤50K" in " ".join(notes)) == ("≤" in SAVED[name])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
+def test_truths_are_numbers_and_a_counter_is_suspect(suffix):
+    table = TABLE.assign(b=TABLE["b"] > 0, c=range(1001, 1061))
+    getattr(table, "to_" + suffix.replace("xlsx", "excel"))(f"d.{suffix}", index=False)
+    data, warnings = read(f"d.{suffix}")
+    assert same(data, read((table[list("abc")], Y))[0]) and set(data.train.x[:, 1].tolist()) == {
+        0,
+        1,
+    }
+    assert "'c' counts the rows" in warnings and "--ignore-columns" in warnings

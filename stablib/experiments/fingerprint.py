@@ -23,11 +23,14 @@ import pandas as pd
 import torch
 
 from stablib.engine.files import digest
+from stablib.training.runs import Run
 
 PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
 # The public attributes of a library's object that are taken for its settings.
 _SETTING = (*PLAIN, list, tuple, dict, np.ndarray, torch.Tensor)
 BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+# Stored fingerprints of runs lack these fields, so they count only at other values.
+_LATER_FIELDS = (("architecture", None), ("penalty", 0), ("snapshots", ()))
 # Stored fingerprints name our modules by these paths. The first pattern that fits applies.
 _STORED_PATHS = {
     r"measurements\.distances": "replication.study.distances",
@@ -120,6 +123,10 @@ def fingerprint(function: Any) -> str:
                 return [_stored_path(value.__module__), value.__qualname__]
             case _ if callable(value) and hasattr(value, "__wrapped__"):
                 return describe(value.__wrapped__)
+            case Run():
+                own = {k: v for k, v in vars(value).items() if (k, v) not in _LATER_FIELDS}
+                is_home = type(value).__module__ in home
+                return describe((type(value), own) if is_home else [type(value), *own.values()])
             case _ if type(value).__module__ in home:
                 return describe((type(value), object.__getstate__(value)))
             case _ if is_dataclass(value):

@@ -152,10 +152,11 @@ def machine(device: torch.device) -> str:
 
 def _train(job: Job, device: torch.device) -> None:
     entry, data = job.entry, job.data
+    is_built_in = type(job.run) in (MLPRun, VGGRun) and job.run.architecture is None
     record = {
         "status": "unfinished",
         "settings": json.loads(json.dumps(job.run.settings(), default=repr)),
-        **({} if type(job.run) in (MLPRun, VGGRun) else {"own": str(job.run)}),
+        **({} if is_built_in else {"own": str(job.run)}),
         "recipe_version": RECIPE_VERSION,
         "train_data": data.train.fingerprint,
         "samples": len(data.train),
@@ -206,7 +207,7 @@ def _train_to_the_end(job: Job, device: torch.device) -> dict[str, Any]:
 
 def _users_code(run: Run) -> list[str]:
     """These change in training if a variant keeps state where the next run will find it."""
-    parts = run.variant.parts.values() if isinstance(run, VariantRun) else ()
+    parts = run.variant.parts.values() if isinstance(run, VariantRun) else [run.architecture]
     return [fingerprint(part) for part in parts]
 
 

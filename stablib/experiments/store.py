@@ -109,7 +109,9 @@ class Store:
     def entry(self, run: Run, data: Data) -> Entry:
         # A subclass has its parent's settings, so only its code tells it apart.
         is_subclass = type(run) not in (MLPRun, VGGRun, VariantRun)
-        settings = fingerprint(run) if is_subclass else run.settings()
+        settings: Any = fingerprint(run) if is_subclass else run.settings()
+        if run.architecture is not None:
+            settings = [settings, fingerprint(run.architecture)]
         identity = [RECIPE_VERSION, settings, data.train.fingerprint, data.classes]
         return Entry(self.folder / "runs" / digest(identity))
 

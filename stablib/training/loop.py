@@ -256,10 +256,13 @@ def norm_epochs(epochs: int) -> set[int]:
 
 
 def layer_norms(model: nn.Module, probe: Tensor) -> dict[str, float]:
-    """Return the Frobenius norm of each weight, with BatchNorm folded in."""
-    layers = read_chain(model.eval(), probe).layers
-    norms = torch.stack([a.weight.norm() for a in layers if isinstance(a, Dense | Conv)])
-    return {f"norm_{i}": norm for i, norm in enumerate(norms.tolist(), 1)}
+    """Return the Frobenius norm of each weight, with BatchNorm folded in; none unless a chain."""
+    try:
+        layers = read_chain(model.eval(), probe).layers
+    except UnsupportedModel:
+        return {}
+    weights = [layer.weight for layer in layers if isinstance(layer, Dense | Conv)]
+    return {f"norm_{i}": weight.norm().item() for i, weight in enumerate(weights, 1)}
 
 
 @torch.no_grad()

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar
 
@@ -23,7 +25,7 @@ OPTIONAL_SETTINGS: dict[str, Any] = {
     "to_the_cap": False,
 }
 OPTIONAL_SETTINGS |= {"exact_statistics": False, "xavier": False, "clean_passes": 0}
-OPTIONAL_SETTINGS |= {"penalty": 0, "snapshots": ()}
+OPTIONAL_SETTINGS |= {"penalty": 0, "snapshots": (), "architecture": None}
 NETWORKS = {"mlp": "MLP", "step": "Heaviside MLP", "cnn": "CNN"}
 
 
@@ -44,11 +46,15 @@ class Run:
     mixed_precision: bool = False  # bfloat16 in the forward passes of training
     float64: bool = False  # slower, but then every CPU trains the same weights to many digits
     draw_subset: bool = False  # the seed chooses the n samples too, instead of taking the first
+    # `architecture(width, sample_shape, classes)` builds the model, in place of the recipe's own.
+    architecture: Callable[[Any, tuple[int, ...], int], nn.Module] | None = None
 
     def __post_init__(self) -> None:
         if not (self.dataset in DATASETS or is_own(self.dataset) or isinstance(self, VariantRun)):
             raise ValueError(f"there is no data set {self.dataset!r}; choose from {list(DATASETS)}")
         self._require(depth=1, epochs=1, batch_size=2, seed=0)
+        if self.architecture is not None:
+            Variant(self.architecture)  # refuses what is no function
         if self.float64 and self.mixed_precision:
             raise ValueError("float64 and mixed_precision exclude each other; turn one of them off")
         for name in ("width", "lr"):
@@ -71,11 +77,20 @@ class Run:
 
     def settings(self) -> dict[str, Any]:
         given = {k: v for k, v in asdict(self).items() if (k, v) not in OPTIONAL_SETTINGS.items()}
-        return {"kind": self.kind, **given}
+        named = {} if self.architecture is None else {"architecture": self._own_name}
+        return {"kind": self.kind, **given, **named}
+
+    @property
+    def _own_name(self) -> str:
+        function = getattr(self.architecture, "func", self.architecture)  # of a partial
+        return "" if function is None else getattr(function, "__name__", type(function).__name__)
 
     def build(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
         """Return the untrained model for this seed. The global random state is left as it was."""
         with seeded(self.seed), torch.device("cpu"):
+            if self.architecture is not None:
+                with _default_dtype(self.dtype):  # redrawing would undo its own initialisation
+                    return _checked_model(self.architecture, self, sample_shape, classes)
             model = self._architecture(sample_shape, classes).to(self.dtype)
             for layer in model.modules() if self.float64 and self.redraws_weights else ():
                 if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -88,6 +103,8 @@ class Run:
         return Variant(self._at_width)
 
     def _at_width(self, width: float, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
+        if self.architecture is not None:
+            return self.architecture(width, sample_shape, classes)
         return replace(self, width=width)._architecture(sample_shape, classes)
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -120,6 +137,8 @@ class MLPRun(Run):
             raise ValueError(f"sharpness must be none, sam or asam, not {self.sharpness!r}")
         if self.network not in NETWORKS:
             raise ValueError(f"network must be one of {', '.join(NETWORKS)}, not {self.network!r}")
+        if self.network != "mlp" and self.architecture is not None:
+            raise ValueError("architecture takes the place of network; give only one of them")
         if self.network == "cnn" and not self.batch_norm:
             raise ValueError("the CNN always has BatchNorm; leave batch_norm on")
         if not 0 < self.target_accuracy <= 1:
@@ -129,8 +148,8 @@ class MLPRun(Run):
         extra = "" if self.sharpness == "none" else f" {self.sharpness.upper()}"
         if self.to_the_cap:
             extra += f" for {self.epochs} epochs"
-        name = NETWORKS[self.network]
-        return f"{name} {self.depth}x{self.width}{extra} {self.dataset} seed {self.seed}"
+        name = f"{self._own_name} " if self._own_name else f"{NETWORKS[self.network]} {self.depth}"
+        return f"{name}x{self.width}{extra} {self.dataset} seed {self.seed}"
 
     @property
     def recipe(self) -> Variant:
@@ -182,6 +201,8 @@ class VGGRun(Run):
         super().__post_init__()
         self._require(weight_decay=0, epsilon=0, step_size=0, attack_steps=0, clean_passes=0)
         self._require(penalty=0)
+        if self.penalty and self.architecture is not None:
+            raise ValueError("penalty reads the layers of the built-in VGG; leave architecture out")
         if not all(1 <= epoch <= self.epochs for epoch in self.snapshots):
             raise ValueError(f"snapshots must lie from 1 to {self.epochs}, not {self.snapshots}")
         if self.depth not in models.VGG_REPEATS:
@@ -189,8 +210,9 @@ class VGGRun(Run):
 
     def __str__(self) -> str:
         penalty = f" penalty {self.penalty:.3g}" if self.penalty else ""
+        name = self._own_name or f"VGG-{self.depth}"
         return (
-            f"VGG-{self.depth} x{self.width:g} {self.training} {self.dataset} n={self.n or 'all'} "
+            f"{name} x{self.width:g} {self.training} {self.dataset} n={self.n or 'all'} "
             f"decay {self.weight_decay:g}{penalty} seed {self.seed}"
         )
 
@@ -220,7 +242,7 @@ class VGGRun(Run):
             step_size=self.step_size,
             attack_steps=self.attack_steps,
             augment=self.augment,
-            channels_last=True,
+            channels_last=self.architecture is None,  # a user's model may call `view`
         )
 
     def _own_schedule(self, epoch: int, epochs: int) -> float:
@@ -266,7 +288,8 @@ class VariantRun(Run):
         return f"{self.name} width {self.width:g} seed {self.seed}"
 
     def settings(self) -> dict[str, Any]:
-        kept = (item.name for item in fields(self) if item.name not in ("variant", "depth"))
+        left_out = ("variant", "depth", "architecture")
+        kept = (item.name for item in fields(self) if item.name not in left_out)
         return {"kind": self.kind} | {name: getattr(self, name) for name in kept}
 
     @property
@@ -274,18 +297,32 @@ class VariantRun(Run):
         return self.variant
 
     def _architecture(self, sample_shape: tuple[int, ...], classes: int) -> nn.Module:
-        model = self.variant.model(self.width, sample_shape, classes)
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"the variant built a {type(model).__name__}; return an nn.Module")
-        # A copy, or layers that the function closes over would carry their training on.
-        model = copied(model).to("cpu", self.dtype).eval()
-        with torch.no_grad():  # this also gives lazy layers their weights
-            scores = scores_in(model(torch.zeros(2, *sample_shape, dtype=self.dtype)))
-        if (shape := tuple(getattr(scores, "shape", ()))) != (2, classes):
-            raise ValueError(
-                f"for 2 samples the model must return shape (2, {classes}), not {shape}"
-            )
-        return model.train()
+        return _checked_model(self.variant.model, self, sample_shape, classes)
+
+
+def _checked_model(
+    function: Callable[..., nn.Module], run: Run, sample_shape: tuple[int, ...], classes: int
+) -> nn.Module:
+    model = function(run.width, sample_shape, classes)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the function built a {type(model).__name__}; return an nn.Module")
+    # A copy, or layers that the function closes over would carry their training on.
+    model = copied(model).to("cpu", run.dtype).eval()
+    with torch.no_grad():  # this also gives lazy layers their weights
+        scores = scores_in(model(torch.zeros(2, *sample_shape, dtype=run.dtype)))
+    if (shape := tuple(getattr(scores, "shape", ()))) != (2, classes):
+        raise ValueError(f"for 2 samples the model must return shape (2, {classes}), not {shape}")
+    return model.train()
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def two_drops(epoch: int, epochs: int) -> float:

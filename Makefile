@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 
 .PHONY: report test test-quick test-library test-notebooks lint lab notebooks reference
 
-report: $(READY)  ## Run the notebooks. Options: make report ARGS="--profile cpu"
+report: $(READY)  ## The published study. Options: make report ARGS="--profile quick"
 	$(BIN)/stablib run $(ARGS)
 
 test: test-library test-notebooks
@@ -16,11 +16,11 @@ test-quick: $(READY)  ## For daily work: no notebooks, and no slow tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow"
 
 test-library: $(READY)
-	$(BIN)/pytest -q --ignore tests/replication/report
+	$(BIN)/pytest -q --ignore tests/report
 
 test-notebooks: $(READY)  ## From an empty store, against their committed outputs
-	$(BIN)/pytest -q --nbval notebooks/0[1-689]*.ipynb
-	$(BIN)/pytest -q tests/replication/report
+	$(BIN)/pytest -q --nbval notebooks/0[0-689]*.ipynb notebooks/1*.ipynb
+	$(BIN)/pytest -q tests/report
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -32,7 +32,7 @@ lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(BIN)/pip install --quiet --editable ".[lab]"
 	$(BIN)/jupyter lab notebooks
 
-notebooks: $(READY)  ## Rewrite the committed outputs, from an empty store
+notebooks: $(READY)  ## Rewrite the committed outputs and the published pages
 	OMP_NUM_THREADS=1 $(BIN)/python tests/refresh_notebooks.py
 
 reference: $(READY)  ## Rewrite docs/reference.md and the README's table of findings

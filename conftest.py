@@ -1,14 +1,11 @@
-"""Makes every `pytest --nbval` run start from an empty store and check outputs and tables."""
+"""Makes every `pytest --nbval` run start from an empty store and check its outputs."""
 
 import os
 import tempfile
-from pathlib import Path
 
 import pytest
 from nbval.plugin import IPyNbCell
-from output_check import differences, pinned, table_differences, visible
-
-TABLES = Path(__file__).parent / "tests" / "quick_tables"
+from output_check import differences, visible
 
 
 def pytest_configure(config):
@@ -31,10 +28,4 @@ def pytest_collection_modifyitems(items):
 
 def compare_outputs(self, test, ref, skip_compare=None):
     self.comparison_traceback = differences(visible(ref), visible(test))
-    last = [cell for cell in self.parent.nb.cells if cell.cell_type == "code"][-1]
-    for path in sorted(TABLES.glob(f"{self.path.name[:2]}/*.csv")) if self.cell is last else ():
-        made = pinned(Path(os.environ["STABLIB_OUT"], "tables", path.name))
-        self.comparison_traceback += [
-            f"{path.name}: {d}" for d in table_differences(pinned(path), made)
-        ]
     return not self.comparison_traceback

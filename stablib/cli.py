@@ -1,15 +1,18 @@
 """The `stablib` command. Heavy imports wait until a subcommand needs them."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stablib.experiments.store import chosen_folder, open_store
+from stablib.experiments.store import open_store
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected console on Windows has no ≤
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     try:
@@ -24,29 +27,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: dict[str, Any]) -> str:
-    from stablib.replication.report import listings, runner
+    from stablib.report import runner
 
-    steps, dry = options.pop("steps"), options.pop("dry_run")
-    values = dict(options.pop("parameters")) | options
-    labs = runner.plan(steps, values)
-    return listings.dry_run(labs) if dry else f"The report is {runner.run_chain(labs, values)}"
+    steps, profile = options.pop("steps"), options.pop("profile")
+    plan = runner.plan(steps, dict(options.pop("parameters")) | options, profile)
+    return runner.dry_run(plan) if "dry_run" in options else f"The report is {runner.run(plan)}"
 
 
 def _report(options: dict[str, Any]) -> str:
-    from stablib.replication.report.pages import write_report
+    from stablib.report import runner
 
-    folder = chosen_folder(options.get("folder"), "STABLIB_OUT", "reports/quick")
-    return f"The report is {write_report(folder)}"
+    plan = runner.plan([], {"out_dir": options.get("folder"), "redraw": True})
+    return f"The report is {runner.run(runner.Plan({}, plan.shared, plan.out))}"
 
 
 def _runs(options: dict[str, Any]) -> str:
-    from stablib.replication.report.listings import stored_runs
+    from stablib.report.listing import stored_runs
 
     return stored_runs(open_store(options.get("store_dir"), create=False))
 
 
 def _check(options: dict[str, Any]) -> str:
-    from stablib.replication.report.checkup import checkup
+    from stablib.report.checkup import checkup
 
     for line in checkup(options.get("device", "auto")):
         print(line, flush=True)
@@ -71,23 +73,25 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     run = command(_run, "Run the notebooks and write the report.")
-    run("steps", nargs="*", metavar="NN", help="01 to 06, 09 or benchmark (default: all but that)")
-    run("--profile", choices=["quick", "cpu", "paper"], help="the scale (default: quick)")
-    run("--out", dest="out_dir", metavar="DIR", help="default: reports/PROFILE")
+    run("steps", nargs="*", metavar="NN", help="numbers, benchmark, or your own notebook's file")
+    run("--profile", choices=["quick", "cpu", "paper"], default="cpu",
+        help="a rehearsal, the published study (the default), or the papers' scale")  # fmt: skip
+    run("--out", dest="out_dir", metavar="DIR", help="default: reports/local, or reports/PROFILE")
     run("--workers", metavar="N", help="runs in training at once (default: up to 4 a GPU)")
     run("--executor", choices=["local", "slurm"], help="where runs are trained (default: local)")
-    run("--only", nargs="+", metavar="PART", help="such as headline; --dry-run lists the parts")
-    run("--dry-run", action="store_true", help="list the runs and estimate their time")
-    run("--redraw", action="store_const", const=True, help="use the tables in --out; train nothing")
+    flag = {"action": "store_const", "const": True}
+    run("--dry-run", **flag, help="list the missing runs and estimate their time")
+    run("--redraw", **flag, help="use the tables in --out; train nothing")
+    run("--retrain", **flag, help="train the published runs again, in place of reading their rows")
     run("-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"),
         help="set a notebook parameter")  # fmt: skip
 
-    report = command(_report, "Render executed notebooks, and judge the claims from their tables.")
-    report("folder", nargs="?", metavar="DIR", help="default: reports/quick")
+    report = command(_report, "Write a report's pages again, from its notebooks as they are.")
+    report("folder", nargs="?", metavar="DIR", help="default: reports/local")
 
     runs = command(_runs, "List the run store.")
 
-    check = command(_check, "Test this machine in about a minute, and time the paper profile.")
+    check = command(_check, "Test this machine in about a minute.")
 
     audit = command(_audit, "Measure your own model on your own data.")
     audit("--model", required=True, help="FILE.py:FACTORY, MODULE:FACTORY, FILE.pt2 or run:KEY")

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from write_reference import PAGE, reference
+from write_reference import PAGE, public, reference
 
 import stablib
-from stablib.public import PUBLIC
 
 ROOT = Path(__file__).parents[1]
-DECLARED = {(path, name) for path, names in PUBLIC.items() for name in names.split()}
+PUBLIC = public()
+DECLARED = {(path, name) for path, names in PUBLIC.items() for name in names}
 
 
 def used_names(source):
@@ -46,7 +46,6 @@ def test_the_docs_use_only_public_names():
 
 
 def test_every_public_name_has_a_docstring_of_its_own():
-    assert set(stablib.__all__) == set(PUBLIC["stablib"].split())
     for path, name in DECLARED:
         value = getattr(importlib.import_module(path), name)
         assert not callable(value) or not (value.__doc__ or f"{name}(").startswith(f"{name}("), name
@@ -56,10 +55,15 @@ def test_the_reference_is_up_to_date():
     assert PAGE.read_text("utf-8") == reference(), "run `make reference`"
 
 
-def test_compare_loads_neither_the_replication_nor_the_audit():
+def test_compare_loads_neither_the_lab_nor_the_audit():
     program = """import sys, stablib
 stablib.compare
-unwanted = ("stablib.replication", "stablib.tools.audit", "stablib.retired", "matplotlib")
+unwanted = ("stablib.lab", "stablib.tools.audit", "matplotlib")
 assert not [name for name in sys.modules if name.startswith(unwanted)]
 """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_package_imports_no_plotting_and_no_jupyter():
+    program = "import sys, stablib; assert not {'matplotlib', 'IPython', 'nbformat'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,27 +2,35 @@
 
 import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
-from stablib.public import PUBLIC
-from stablib.replication.report.summary import COLUMNS, main_claims, published_folder
-from stablib.replication.study.claims import all_claims
+import stablib
+from stablib.lab import PUBLISHED
+from stablib.lab.claims import read_claims
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 README = PAGE.parents[1] / "README.md"
 HEAD = """# Reference
 
 These are the names that a release promises; [the API](api.md) says how the main ones fit together.
-`make reference` writes this page from their docstrings.
+`help(name)` has the whole docstring of each.
 """
 
 
+def public():
+    """Each module that declares public names, with those names."""
+    paths = ["stablib", *(each.name for each in pkgutil.walk_packages(stablib.__path__, "stablib."))]
+    modules = (importlib.import_module(path) for path in paths if "__main__" not in path)
+    return {each.__name__: each.__all__ for each in modules if "__all__" in vars(each)}
+
+
 def call(name, value):
-    """The signature without its types, and without what only released programs pass."""
+    """The signature without its types."""
     if isinstance(value, type) and issubclass(value, BaseException):
         return name
-    signature = inspect.signature(getattr(value, "undecorated", value))
+    signature = inspect.signature(value)
     parameters = [p for p in signature.parameters.values() if p.name != "self"]
     text = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
     return name + re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text)
@@ -31,7 +39,7 @@ def call(name, value):
 def entry(name, value):
     takes_calls = inspect.isfunction(value) or "__init__" in vars(value)
     lines = [call(name, value) if takes_calls else name]
-    lines += [f"    {line}".rstrip() for line in inspect.getdoc(value).splitlines()]
+    lines.append(f"    {inspect.getdoc(value).splitlines()[0]}")
     for key, member in vars(value).items() if isinstance(value, type) else ():
         if key[0] != "_" and inspect.isfunction(member) and member.__doc__:
             lines += ["", f"    .{call(key, member)}", f"        {member.__doc__.splitlines()[0]}"]
@@ -40,8 +48,8 @@ def entry(name, value):
 
 def reference():
     parts = [HEAD]
-    for path, names in PUBLIC.items():
-        values = {name: getattr(importlib.import_module(path), name) for name in names.split()}
+    for path, names in public().items():
+        values = {name: getattr(importlib.import_module(path), name) for name in names}
         entries = "\n\n".join(entry(k, v) for k, v in values.items() if callable(v))
         parts.append(f"## {path}\n\n```text\n{entries}\n```\n")
         if constants := [f"`{k}`" for k, v in values.items() if not callable(v)]:
@@ -51,10 +59,10 @@ def reference():
 
 def readme():
     """The README, with the table of findings that the published tables give."""
-    table = main_claims(all_claims(published_folder() / "tables"))[COLUMNS]
-    lines = [
-        " | ".join(["", *row, ""]).strip() for row in [COLUMNS, ["---"] * 5, *table.to_numpy()]
-    ]
+    rows = [["Claim", "Ours [interval]", "Verdict"], ["---"] * 3]
+    for row in read_claims(PUBLISHED).query("role == 'primary'").itertuples():
+        rows.append([f"{row.paper}: {row.claim} ({row.dataset})", row.reason or row.stated, row.verdict])
+    lines = [" | ".join(["", *row, ""]).strip() for row in rows]
     before, _, rest = README.read_text("utf-8").partition("<!-- findings -->\n")
     return "\n".join([f"{before}<!-- findings -->", *lines, rest[rest.index("<!-- end -->") :]])
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from stablib.bounds.arc import NetworkClass
 from stablib.bounds.result import Bound, log, log_product, not_negative, positive, unmet
 
+__all__ = ["awasthi", "bartlett", "golowich", "neyshabur"]
+
 
 def golowich(networks: NetworkClass, *, n: int, input_norm: float) -> Bound:
     """Golowich, Rakhlin and Shamir, for ReLU networks.

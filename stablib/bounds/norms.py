@@ -13,6 +13,8 @@ from stablib.engine.network.graph import Chain
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.layers import Activation, Affine, Conv, Dense, Layer, Scale, Take
 
+__all__ = ["ModelNorms"]
+
 
 @dataclass(frozen=True)
 class ModelNorms:

@@ -16,6 +16,8 @@ from stablib.engine.network.gradients import input_gradient
 from stablib.engine.network.isolation import isolated
 from stablib.engine.stability import standard_error
 
+__all__ = ["finite_class_complexity", "linear_complexity", "network_complexity"]
+
 
 @dataclass(frozen=True)
 class Estimate:

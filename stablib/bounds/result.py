@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+__all__ = ["Bound"]
+
 
 @dataclass(frozen=True)
 class Bound:

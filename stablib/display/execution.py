@@ -20,18 +20,17 @@ from stablib.display.notebooks import tidied
 from stablib.engine.files import write_atomically
 from stablib.engine.progress import say
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the notebooks inside the package, and a checkout has them beside it.
+NOTEBOOKS = (_PACKAGE if (_PACKAGE / "notebooks").exists() else _PACKAGE.parent) / "notebooks"
+
 
 class NotebookFailed(RuntimeError):
     pass
 
 
 def notebook_path(step: str) -> Path:
-    """A wheel carries the notebooks inside the package; a checkout has them beside it."""
-    package = Path(__file__).parents[1]
-    folder = (
-        package / "notebooks" if (package / "notebooks").exists() else package.parent / "notebooks"
-    )
-    return next(folder.glob(f"{step}*.ipynb"))
+    return next(NOTEBOOKS.glob(f"{step}*.ipynb"))
 
 
 def execute(
@@ -43,17 +42,12 @@ def execute(
 ) -> None:
     """Run one notebook. However it ends, `target` keeps the cells that did run.
 
-    Its figures and tables replace those that its last run left in the folder `files`.
+    Its figures and tables go to the folder `files`.
     """
     if files:
-        listing = files / exports.UNDER_WAY
-        for name in _exported_by(target) + (
-            listing.read_text().split() if listing.exists() else []
-        ):
-            (files / Path(name).name).unlink(missing_ok=True)
         environment = {**environment, exports.FOLDER: str(files)}
     for name in ("papermill", "asyncio"):  # for good, since asyncio may log as late as at exit
-        logging.getLogger(name).addFilter(_is_not_about_a_dead_kernel)
+        logging.getLogger(name).addFilter(_is_news)
     say(f"running {source.name}")
     started = time.monotonic()
     try:
@@ -76,24 +70,12 @@ def execute(
         ) from None
     notebook = tidied(nbformat.read(target, as_version=4))
     write_atomically(target, (nbformat.writes(notebook) + "\n").encode())
-    if files:
-        (files / exports.UNDER_WAY).unlink(missing_ok=True)
     say(f"finished {source.name} in {time.monotonic() - started:.0f} s")
 
 
-def _is_not_about_a_dead_kernel(record: logging.LogRecord) -> bool:
-    """`execute` reports that itself. After Ctrl-C, nbclient may take its own shutdown for one."""
-    return "Kernel died" not in record.getMessage()
-
-
-def _exported_by(notebook: Path) -> list[str]:
-    """Only these are deleted, since the folder may hold a user's files too."""
-    try:
-        cells = nbformat.read(notebook, as_version=4).cells
-    except (OSError, ValueError):
-        return []
-    outputs = (output for cell in cells for output in cell.get("outputs", []))
-    return [f for each in outputs if (f := each.get("metadata", {}).get("stablib", {}).get("file"))]
+def _is_news(record: logging.LogRecord) -> bool:
+    """`execute` reports a dead kernel itself, and the notebook checks its own parameters."""
+    return not any(text in record.getMessage() for text in ("Kernel died", "unknown parameter"))
 
 
 @contextmanager
@@ -101,6 +83,9 @@ def _own_kernel(environment: Mapping[str, str]) -> Iterator[None]:
     """Put this Python first under the name python3, ahead of any that the user has installed."""
     launch = [sys.executable, "-Xfrozen_modules=off", "-m", "ipykernel_launcher"]
     launch += ["--IPKernelApp.log_level=CRITICAL"]  # on Ctrl-C it would log its closed sockets
+    # Colab configures every kernel with a class and extensions that work only in its own.
+    launch += ["--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel"]
+    launch += ["--InteractiveShellApp.reraise_ipython_extension_failures=False"]
     launch += ["-f", "{connection_file}"]
     spec = {"argv": launch, "language": "python", "display_name": "Python 3"}
     before = dict(os.environ)

@@ -13,13 +13,8 @@ from matplotlib.figure import Figure
 from stablib.engine.files import write_atomically
 
 FOLDER = "STABLIB_EXPORTS"  # `stablib run` and `stablib audit` set it for each notebook
-UNDER_WAY = ".under-way"  # lists the files of a run, which a killed notebook cannot do itself
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = r"[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
-_ESTIMATE = (
-    rf"^(?P<value>{_NUMBER})(?:(?P<unit>[% a-z]*?) \[(?P<low>{_NUMBER}), (?P<high>{_NUMBER})\]"
-    rf"| ± (?P<sd>{_NUMBER}))?(?P<rest>$|[:% ].*)"
-)
 
 
 def slug(text: str) -> str:
@@ -32,11 +27,7 @@ def free_path(stem: str, suffix: str) -> Path | None:
     if not (folder := os.environ.get(FOLDER)):
         return None
     names = (f"{stem}-{k}" if k > 1 else stem for k in itertools.count(1))
-    path = next(path for name in names if not (path := Path(folder, name + suffix)).exists())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (path.parent / UNDER_WAY).open("a") as listing:
-        print(path.name, file=listing)
-    return path
+    return next(path for name in names if not (path := Path(folder, name + suffix)).exists())
 
 
 def write_pdf(path: Path, figure: Figure) -> None:
@@ -50,23 +41,6 @@ def write_pdf(path: Path, figure: Figure) -> None:
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     text = table.map(_inert).to_csv(index=False, header=[_inert(str(c)) for c in table.columns])
     write_atomically(path, text.encode(errors="replace"))
-
-
-def with_numbers_apart(table: pd.DataFrame) -> pd.DataFrame:
-    """Give a column each to the parts of cells such as "1.5 ± 0.2" or "1.5 [1.1, 1.9]"."""
-    columns = []
-    for name, cells in table.items():
-        text = cells.astype(str).str.replace("−", "-")
-        parts = text.str.extract(_ESTIMATE)
-        is_of_some = text.str.endswith(" runs)").any()  # as `over_seeds` marks a partial mean
-        if parts[["sd", "low"]].isna().all(axis=None) and not is_of_some:
-            columns.append(cells.to_frame())
-            continue
-        words = (parts.pop("unit").fillna("") + parts.pop("rest").fillna(cells)).str.strip(" :")
-        parts = parts.apply(pd.to_numeric).assign(note=words.where(words != ""))
-        parts = parts.dropna(axis=1, how="all").add_prefix(f"{name}, ")
-        columns.append(parts.rename(columns={f"{name}, value": name}))
-    return pd.concat(columns, axis=1) if columns else table
 
 
 def _inert(cell: object) -> object:

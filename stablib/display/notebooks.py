@@ -2,6 +2,7 @@
 
 import copy
 import html
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -29,20 +30,9 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Caption:
-    number: str
-    anchor: str
-    section: str  # its anchor
-    title: str
-    note: str
-    file: str | None
-
-
-@dataclass(frozen=True)
 class Body:
     markup: str
     headings: list[Heading]
-    figures: list[Caption]
     has_code: bool
     prose: str = ""  # as Markdown
 
@@ -60,7 +50,7 @@ def rendered(
     `links` holds the page of each notebook, by its number.
     """
     notebook, used = tidied(notebook), Counter[str]()
-    headings, figures = list[Heading](), list[Caption]()
+    headings, figures = list[Heading](), itertools.count(1)
 
     def anchor(text: str) -> str:
         """Make it from the words, so that a link outlives the insertion of another section."""
@@ -89,14 +79,19 @@ def rendered(
             own["link"] = file if (root / file).is_file() else None
             if "image/png" in output.get("data", {}):
                 title = output.data.get("text/plain", "").removeprefix("<Figure: ")[:-1]
-                section = next((h.anchor for h in headings[::-1]), "")
-                place = f"{prefix}{len(figures) + 1}", anchor(f"figure {title}"), section
-                figures.append(Caption(*place, title, own.get("note", ""), own["link"]))
-                output.metadata["caption"] = vars(figures[-1])
+                place = {"number": f"{prefix}{next(figures)}", "anchor": anchor(f"figure {title}")}
+                words = {"title": title, "note": own.get("note", ""), "file": own["link"]}
+                output.metadata["caption"] = place | words
     exporter = HTMLExporter(template_name="basic", raw_template=CELLS, exclude_input=not code)
     exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    return Body(exporter.from_notebook_node(notebook)[0], headings, figures, code, prose)
+    return Body(exporter.from_notebook_node(notebook)[0], headings, code, prose)
+
+
+def our_metadata(notebook: Any) -> list[dict[str, Any]]:
+    """Return what `plots` noted beside each output: its file, its title or its claim."""
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    return [own for output in outputs if (own := output.get("metadata", {}).get("stablib"))]
 
 
 def _linked(source: str, links: Mapping[str, str]) -> str:
@@ -105,8 +100,8 @@ def _linked(source: str, links: Mapping[str, str]) -> str:
     def link(number: re.Match[str]) -> str:
         return f"[{number[0]}]({links[number[0]]})" if number[0] in links else number[0]
 
-    mention = r"[Nn]otebooks? \d\b((,| and| to) \d\b)*"
-    return re.sub(mention, lambda words: re.sub(r"\d", link, words[0]), source)
+    mention = r"[Nn]otebooks? \d+\b((,| and| to) \d+\b)*"
+    return re.sub(mention, lambda words: re.sub(r"\d+", link, words[0]), source)
 
 
 def symbols_in(prose: str) -> str:

@@ -9,8 +9,7 @@ from pygments.formatters import HtmlFormatter
 from stablib.display.notebooks import markdown_to_html, rendered, symbols_in
 from stablib.engine.files import write_atomically
 
-LOADER = jinja2.PackageLoader("stablib.display")
-PAGES = jinja2.Environment(loader=LOADER, autoescape=True)
+PAGES = jinja2.Environment(loader=jinja2.PackageLoader("stablib.display"), autoescape=True)
 PAGES.filters["markdown"] = markdown_to_html
 PAGES.filters["symbols"] = symbols_in
 

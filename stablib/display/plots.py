@@ -1,5 +1,6 @@
 """One look for every figure, table and computed sentence of the notebooks."""
 
+import functools
 import html
 import io
 import math
@@ -7,6 +8,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -19,7 +21,36 @@ from matplotlib.font_manager import findfont, get_font
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from stablib.display import exports
-from stablib.experiments.intervals import Claim
+
+__all__ = [
+    "BLUE",
+    "BROWN",
+    "COLOURS",
+    "GREEN",
+    "GREY",
+    "ORANGE",
+    "PINK",
+    "PURPLE",
+    "RED",
+    "SKY",
+    "accuracy_band",
+    "boundary_pairs",
+    "bracketed",
+    "by_dataset",
+    "columns",
+    "digits",
+    "itemise",
+    "lines",
+    "over_seeds",
+    "panels",
+    "pixels",
+    "plain_ticks",
+    "show",
+    "state",
+    "tabulate",
+    "use_theme",
+    "verdicts",
+]
 
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
 # The same colour for the same thing everywhere: blue is proven or plain, red is attacked.
@@ -114,7 +145,7 @@ def show(figure: Figure, title: str, note: str) -> None:
     if path := exports.free_path(exports.slug(title), ".pdf"):
         caption(figure, "", note)
         exports.write_pdf(path, figure)
-    metadata["stablib"] = {"note": note} | ({"file": path.name} if path else {})
+    metadata["stablib"] = {"title": title, "note": note} | ({"file": path.name} if path else {})
     display(content, raw=True, metadata=metadata)
     heading = title if title.endswith("?") else f"{title}."
     markup = f"<p><b>{html.escape(heading)}</b> <small>{html.escape(note)}</small></p>"
@@ -190,12 +221,14 @@ def tabulate(table: pd.DataFrame, form: str = ".4g", name: str | None = None) ->
 
     Its download is called `name`, or else after its columns.
     """
+    if table.empty:
+        return
     options = {"index": False, "float_format": lambda v: digits(v, form), "na_rep": "undefined"}
     table = table.rename_axis(columns=None)  # a pivot's name would head an empty column
     with pd.option_context("display.max_colwidth", None):
         markup, text = table.to_html(border=0, **options), table.to_string(**options)
     if path := exports.free_path(exports.slug(name or " ".join(map(str, table))), ".csv"):
-        exports.write_csv(path, exports.with_numbers_apart(table))
+        exports.write_csv(path, pd.DataFrame(table.attrs.get("numbers", table)))
     metadata = {"stablib": {"file": path.name}} if path else {}
     display({"text/html": markup, "text/plain": text}, raw=True, metadata=metadata)
 
@@ -205,6 +238,12 @@ def state(sentence: str, warning: bool = False) -> None:
     kind = "warning" if warning else "finding"
     markup = f'<blockquote class="{kind}">{html.escape(sentence)}</blockquote>'
     display({"text/html": markup, "text/plain": sentence}, raw=True)
+
+
+def origin(sentence: str, is_published: bool = True) -> None:
+    """Say where numbers came from. Unless they are the published ones, a page drops conclusions."""
+    content = {"text/html": f"<p class='small'>{html.escape(sentence)}</p>", "text/plain": sentence}
+    display(content, raw=True, metadata={"stablib": {"is_published": is_published}})
 
 
 def itemise(sentences: Sequence[str]) -> None:
@@ -224,22 +263,36 @@ def over_seeds(
         some = f" (only {values.count()} of {len(values)} runs)" if values.hasnans else ""
         return digits(values.mean(), form) + spread + some if values.count() else "undefined"
 
-    grouped = table.groupby(list(by), sort=False)[list(columns)].agg(summary)
-    return grouped.rename(columns=columns).reset_index()
+    grouped = table.groupby(list(by), sort=False)
+    shown = grouped[list(columns)].agg(summary).rename(columns=columns).reset_index()
+    numbers = grouped[list(columns)].agg(["mean", "std", "count"])
+    numbers.columns = [f"{columns[name]}, {kind}" for name, kind in numbers]
+    shown.attrs["numbers"] = numbers.reset_index().to_dict("list")  # which `tabulate` exports
+    return shown
 
 
-def verdicts(claims: Sequence[Claim]) -> None:
-    """Display a table of claims, each with the paper's value, ours and the verdict."""
+def verdict(claim: dict[str, Any]) -> None:
+    """Display a claim's verdict, and record the claim in the notebook."""
+    content = {"text/html": _claims_template().one(claim), "text/plain": _in_a_line(claim)}
+    display(content, raw=True, metadata={"stablib": {"claim": claim}})
 
-    def row(claim: Claim) -> dict[str, str]:
-        return {
-            "claim": f"{claim.claim} ({claim.dataset}, {claim.architecture})",
-            "in the paper": claim.paper_value,
-            "ours": claim.reason or f"{claim.stated}: {claim.effect}",
-            "verdict": claim.verdict,
-        }
 
-    tabulate(pd.DataFrame(map(row, claims)), name="verdicts")
+def verdicts(claims: pd.DataFrame, brief: bool = False) -> None:
+    """Display a table of recorded claims. Unless it is `brief`, each effect is defined too."""
+    rows = claims.to_dict("records")
+    markup, text = _claims_template().table(rows, brief), "\n".join(map(_in_a_line, rows))
+    display({"text/html": markup, "text/plain": text}, raw=True)
+
+
+@functools.cache
+def _claims_template() -> Any:
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("stablib.display"), autoescape=True)
+    return pages.get_template("claims.html").module
+
+
+def _in_a_line(claim: dict[str, Any]) -> str:
+    about = f"{claim['claim']} ({claim['dataset']}, {claim['architecture']})"
+    return f"{about}: {claim['verdict']}, {claim['reason'] or claim['stated']}"
 
 
 def accuracy_band(
@@ -264,39 +317,12 @@ def accuracy_band(
     axes.legend()
 
 
-def against_accuracy(runs: pd.DataFrame, names: Sequence[str]) -> Figure:
-    """Draw a panel for each column of logarithms. A run's mark grows with its width."""
-    figure, axes = panels(len(names), height=2.5, sharey=True)
-    for ax, name in zip(axes, names, strict=True):
-        shades = sns.color_palette("crest", runs["depth"].nunique())
-        for (depth, own), shade in zip(runs.groupby("depth"), shades, strict=True):
-            area = 70 * own["width"] / runs["width"].max()
-            ax.scatter(
-                own[name], 100 * own["test_accuracy"], area, color=shade, label=f"depth {depth}"
-            )
-        ax.set_xlabel(f"log₁₀ {name}")
-        ax.locator_params("x", nbins=4)
-    axes[0].set_ylabel("test accuracy (%)")
-    axes[0].legend()
-    return figure
-
-
 def by_dataset(table: pd.DataFrame, y: str, hue: str, **options: Any) -> Figure:
     """Draw a panel of `lines` against the width, for each data set."""
     datasets = table.groupby("dataset", sort=False)
     figure, axes = panels(len(datasets), height=2.6)
     for ax, (name, rows) in zip(axes, datasets, strict=True):
         lines(ax, rows, "width", y, hue, title=str(name), **options)
-    return figure
-
-
-def by_network(rows: pd.DataFrame) -> Figure:
-    """Draw a panel for each kind of network, with each method's `mean` against the width."""
-    families = rows.groupby(["network", "dataset"], sort=False)
-    figure, axes = panels(len(families), height=2.6)
-    for ax, ((network, dataset), own) in zip(axes, families, strict=True):
-        lines(ax, own, "width", "mean", "method", title=f"{network}s on {dataset}", log="x")
-        ax.set(ylabel="$S(f)$, from above", ylim=(0, 1.1 * ax.get_ylim()[1]))
     return figure
 
 

@@ -1,6 +1,7 @@
 """Progress lines that reach both the notebook and the terminal."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,11 +19,17 @@ _IS_MUTED = ContextVar("is_muted", default=False)
 
 def say(message: str) -> None:
     """Write a line of progress to the terminal."""
-    # A Jupyter kernel copies descriptor 2 to the cell and to its terminal; sys.stderr would reach
-    # the cell only. Worker processes inherit the descriptor too.
+    if not _IS_MUTED.get():
+        write(f"{PREFIX}{' '.join(message.splitlines())}\n")
+
+
+def write(text: str) -> None:
+    """Write to the terminal, and in a notebook to the cell as well."""
     with suppress(OSError):
-        if not _IS_MUTED.get():
-            os.write(2, f"{PREFIX}{' '.join(message.splitlines())}\n".encode())
+        os.write(2, text.encode(errors="replace"))
+    # Most kernels copy that descriptor to the cell, but not Colab's, nor any on Windows.
+    if hasattr(sys.stderr, "pub_thread") and not hasattr(sys.stderr, "watch_fd_thread"):
+        sys.stderr.write(text)
 
 
 @contextmanager

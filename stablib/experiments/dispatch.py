@@ -18,9 +18,6 @@ def device_of(settings: Settings) -> torch.device:
         name = os.environ.get("STABLIB_DEVICE", name)
     if settings.executor == "slurm" and name in ("auto", "cuda"):
         return torch.device("cuda")
-    needs_a_gpu = name == "auto" and settings.profile == "paper" and not settings.redraw
-    if needs_a_gpu and (fault := gpu_fault()):
-        raise ValueError(f"{fault}. On a CPU this profile takes months; --device cpu accepts that.")
     return choose_device(name)
 
 

@@ -9,6 +9,8 @@ from torch import nn
 from stablib.experiments.store import chosen_folder
 from stablib.training.data import Split, load_data, needs_download
 
+__all__ = ["network", "test_images", "unavailable"]
+
 VARIABLE = "STABLIB_REFERENCE"
 
 

@@ -1,7 +1,7 @@
 """Where and how runs are made, and the parsing of parameters as papermill and shells pass them."""
 
-import ast
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -14,15 +14,14 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 T = TypeVar("T")
 # Far beyond any sensible run. Past them lies an allocator's error, or a wait without end.
 LIMITS = {"workers": 512, "widths": 32_768, "depths": 1000, "width": 8, "epochs": 10**6}
-LIMITS |= {"draws": 10**7, "dimensions": 10**5, "resolution": 10**4, "map_steps": 10**7}
-LIMITS |= {"attack_steps": 10**5, "test_steps": 10**5}
+LIMITS |= {"draws": 10**7, "dimensions": 10**5, "resolution": 10**4}
+LIMITS |= {"attack_steps": 10**5, "test_steps": 10**5, "steps": 10**7}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The parameters that every notebook takes. docs/parameters.md explains them."""
+    """The parameters that every notebook takes. docs/running.md explains them."""
 
-    profile: Literal["quick", "cpu", "paper"] = "quick"
     device: str = "auto"
     data_dir: str | None = None
     out_dir: str | None = None
@@ -34,7 +33,10 @@ class Settings:
     float64: bool | None = None
     compiled: bool = False
     redraw: bool = False
-    only: tuple[str, ...] = ()
+    retrain: bool = False
+    rehearsal: bool = False
+    dry_run: bool = False
+    only_checks: bool = False  # a dry run that builds the runs, and looks for none
 
 
 def names_of(*holders: Any) -> list[str]:
@@ -53,12 +55,7 @@ def overridden(holder: T, values: Mapping[str, Any]) -> T:
     """Copy a dataclass with the given values, parsed to the types of its fields."""
     types = get_type_hints(type(holder), include_extras=True)
     given = [name for name in names_of(holder) if values.get(name) is not None]
-    parsed = {name: _parse(name, values[name], types[name]) for name in given}
-    for name in LIMITS.keys() & parsed.keys():
-        if (largest := np.max(parsed[name])) > LIMITS[name]:
-            raise ValueError(f"parameter {name!r} may be at most {LIMITS[name]:,}, not {largest:,}")
-    if getattr(holder, "drops_repeats", False):
-        parsed |= {k: tuple(dict.fromkeys(v)) for k, v in parsed.items() if isinstance(v, tuple)}
+    parsed = {name: parse(name, values[name], types[name]) for name in given}
     return replace(holder, **parsed)  # type: ignore[type-var]
 
 
@@ -83,31 +80,37 @@ def fraction(value: Any) -> Any:
     return value
 
 
-def _parse(name: str, value: Any, kind: Any) -> Any:
+def parse(name: str, value: Any, kind: Any) -> Any:
     """Accept what a command line delivers: "false", "4/255", "[8, 8]", or one item for a list."""
     adapter, readings = TypeAdapter(kind), [value]
     if isinstance(value, str):
         with suppress(yaml.YAMLError):
             readings.append(yaml.load(value, _Decimal))
     if not isinstance(readings[-1], list | tuple | dict):
-        readings += [[readings[-1]]] if "tuple" in str(kind) else [str(value)]
+        readings += [[readings[-1]]] if re.search("tuple|list", str(kind)) else [str(value)]
     problem = "a truth value is not a number"
     for reading in [*readings, *map(fraction, readings)]:
         items = reading if isinstance(reading, list | tuple) else [reading]
         if reading is None or ("bool" not in str(kind) and any(type(i) is bool for i in items)):
             continue
         try:
-            return adapter.validate_python(reading)
+            parsed = adapter.validate_python(reading)
         except ValidationError as error:
             problem = error.errors()[0]["msg"].lower()
+            continue
+        if name in LIMITS and (largest := np.max(parsed, initial=0)) > LIMITS[name]:
+            raise ValueError(f"parameter {name!r} may be at most {LIMITS[name]:,}, not {largest:,}")
+        return parsed
     raise ValueError(f"parameter {name!r} cannot be {value!r}: {problem}")
 
 
 def injected_names(namespace: Mapping[str, Any]) -> list[str]:
     """List the names that papermill set in this kernel. It only warns about unknown ones."""
     cells = [source for source in namespace.get("In", []) if source.startswith("# Parameters\n")]
-    return [
-        node.id
-        for node in ast.walk(ast.parse(cells[-1] if cells else ""))
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    ]
+    return list(assigned(cells[-1])) if cells else []
+
+
+def assigned(cell: str) -> dict[str, Any]:
+    """Return the values that a cell of parameters sets."""
+    exec(cell, {}, values := dict[str, Any]())
+    return values

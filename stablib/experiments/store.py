@@ -17,6 +17,8 @@ from stablib.training.data import Data
 from stablib.training.loop import RECIPE_VERSION
 from stablib.training.runs import MLPRun, Run, VariantRun, VGGRun, run_from
 
+__all__ = ["open_store"]
+
 FORMAT = 1
 
 
@@ -107,13 +109,7 @@ class Store:
     folder: Path
 
     def entry(self, run: Run, data: Data) -> Entry:
-        # A subclass has its parent's settings, so only its code tells it apart.
-        is_subclass = type(run) not in (MLPRun, VGGRun, VariantRun)
-        settings: Any = fingerprint(run) if is_subclass else run.settings()
-        if run.architecture is not None:
-            settings = [settings, fingerprint(run.architecture)]
-        identity = [RECIPE_VERSION, settings, data.train.fingerprint, data.classes]
-        return Entry(self.folder / "runs" / digest(identity))
+        return Entry(self.folder / "runs" / run_key(run, data.train.fingerprint, data.classes))
 
     def entries(self) -> list[Entry]:
         return [Entry(path.parent) for path in sorted(self.folder.glob("runs/*/run.json"))]
@@ -127,6 +123,16 @@ class Store:
                 "`stablib runs` lists the keys"
             )
         return matches[0]
+
+
+def run_key(run: Run, train_data: str, classes: int) -> str:
+    """Hash all that decides a run's weights. `train_data` is the fingerprint of its samples."""
+    # A subclass has its parent's settings, so only its code tells it apart.
+    is_subclass = type(run) not in (MLPRun, VGGRun, VariantRun)
+    settings: Any = fingerprint(run) if is_subclass else run.settings()
+    if run.architecture is not None:
+        settings = [settings, fingerprint(run.architecture)]
+    return digest([RECIPE_VERSION, settings, train_data, classes])
 
 
 def open_store(folder: str | Path | None = None, create: bool = True) -> Store:

@@ -7,14 +7,14 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 import cloudpickle
 import torch
 
 from stablib.engine.network import memory
-from stablib.engine.progress import counted, say
+from stablib.engine.progress import counted, say, write
 from stablib.experiments.jobs import Job, perform
 
 WORKER = "from stablib.experiments.workers import _worker; _worker()"
@@ -109,8 +109,11 @@ def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
         for device in devices:
             # A session of its own keeps Ctrl-C for the parent, which stops it and says so.
             own = [*command, str(device), str(threads), str(devices.count(device))]
-            worker = subprocess.Popen(own, stdin=subprocess.PIPE, start_new_session=True)
-            stack.callback(worker.communicate)
+            pipe = subprocess.PIPE
+            worker = subprocess.Popen(own, stdin=pipe, stderr=pipe, start_new_session=True)
+            relay = threading.Thread(target=_relay, args=[worker.stderr], daemon=True)
+            relay.start()
+            stack.callback(_close, worker, relay)
             stack.callback(worker.kill)
             workers.append(worker)
         for worker in workers:
@@ -121,6 +124,20 @@ def run_locally(jobs: Sequence[Job], devices: Sequence[torch.device]) -> None:
         for worker in workers:
             if worker.wait():
                 say(f"a worker died with exit code {worker.returncode}; a rerun resumes its job")
+
+
+def _relay(lines: Iterable[bytes]) -> None:
+    """What a worker writes would not reach a notebook's cell everywhere."""
+    for line in lines:
+        write(line.decode(errors="replace"))
+
+
+def _close(worker: subprocess.Popen, relay: threading.Thread) -> None:
+    worker.wait()
+    relay.join(timeout=5)  # a child of the worker may hold the pipe open
+    with suppress(BrokenPipeError):
+        assert worker.stdin
+        worker.stdin.close()
 
 
 def _work(jobs: Sequence[Job], device: torch.device) -> None:

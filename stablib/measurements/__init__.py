@@ -10,7 +10,13 @@ from stablib.measurements.controls import (
     two_measures,
     weight_norms,
 )
-from stablib.measurements.distances import l2_distances, linf_distances, tightest_distances
+from stablib.measurements.distances import (
+    l2_distances,
+    linf_distances,
+    robust_radii,
+    tightest_distances,
+    unpacked,
+)
 from stablib.measurements.mlps import (
     FULL_RADII,
     PAPER_RADII,
@@ -46,10 +52,12 @@ __all__ = [
     "l2_distances",
     "linf_distances",
     "radius_grid_protocol",
+    "robust_radii",
     "stability",
     "strongest_gaps",
     "tightest_distances",
     "two_measures",
+    "unpacked",
     "unused_error",
     "weight_norms",
 ]

@@ -4,21 +4,17 @@ The area under a robust accuracy curve is the mean of these distances, with erro
 A row of a table keeps all the distances of one split, so any curve or interval can be redrawn.
 """
 
-import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
-from scipy import stats
 from torch import Tensor, nn
 
 from stablib.engine.attacks.distance import boundary_distance, witnesses
 from stablib.engine.certificates.radius import certificates, certified_radius
 from stablib.engine.network.classifier import prepare
 from stablib.engine.network.isolation import flushing_denormals, isolated
-from stablib.experiments.intervals import Interval
 from stablib.experiments.jobs import Rows
 from stablib.measurements.controls import weight_norms
 from stablib.training.data import Data, Split
@@ -95,49 +91,3 @@ def robust_radii(row: Any, bound: str) -> np.ndarray:
     """Return a row's "lower" or "upper" bounds, with 0 for each misclassified sample."""
     distances = unpacked(row[bound])
     return np.where(unpacked(row["correct"])[: len(distances)], distances, 0)
-
-
-def areas(table: pd.DataFrame) -> pd.DataFrame:
-    """Tabulate for each run the area under each split's curve, and the area between the two.
-
-    `train`, `test` and `gap` are the attack's. `gap_low` and `gap_high` bracket the gap on the
-    certified samples, and are undefined without any.
-    """
-    rows = []
-    for _, run in table[table["status"] == "done"].groupby("run", sort=False):
-        train, test = (run[run["split"] == name].iloc[0] for name in ("train", "test"))
-        row = dict(test.drop(["split", "correct", "lower", "upper"]))
-        row["train"], row["test"] = (robust_radii(s, "upper").mean() for s in (train, test))
-        (train_low, train_high), (test_low, test_high) = _bracket(train), _bracket(test)
-        row |= {"gap": row["train"] - row["test"]}
-        rows.append(row | {"gap_low": train_low - test_high, "gap_high": train_high - test_low})
-    return pd.DataFrame(rows)
-
-
-def _bracket(row: pd.Series) -> tuple[float, float]:
-    lower, upper = robust_radii(row, "lower"), robust_radii(row, "upper")
-    return (lower.mean(), upper[: len(lower)].mean()) if len(lower) else (math.nan, math.nan)
-
-
-def band_width(n: int, delta: float = 0.05) -> float:
-    """Return how far the population's curve can lie from that of n test points, at any radius.
-
-    This is the inequality of Dvoretzky, Kiefer and Wolfowitz, with Massart's constant. It fails
-    with probability at most δ, or δ/2 on each side.
-    """
-    return math.sqrt(math.log(2 / delta) / (2 * n))
-
-
-def crossed_interval(effects: np.ndarray, level: float = 0.95) -> Interval:
-    """Return the mean of a table of seeds by points, with an interval over the choice of both.
-
-    The two variances of the mean are added, which counts their interaction twice and so errs on
-    the wide side. The degrees of freedom are Satterthwaite's.
-    """
-    mean, counts = float(effects.mean()), np.array(effects.shape)
-    if counts.min() < 2:
-        return mean, math.nan, math.nan
-    variances = np.array([effects.mean(1).var(ddof=1), effects.mean(0).var(ddof=1)]) / counts
-    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
-    half = stats.t.ppf((1 + level) / 2, freedom) * math.sqrt(variances.sum())
-    return mean, mean - half, mean + half

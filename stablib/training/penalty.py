@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+__all__ = ["scores_and_log_product"]
+
 
 def scores_and_log_product(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """Run a VGG on a batch, and return its scores and ln ∏‖W‖ with BatchNorm folded in.

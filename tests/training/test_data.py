@@ -3,6 +3,8 @@ import struct
 
 import pytest
 import torch
+from stablib.training.data import Data, Split, prepared
+import torch
 from torchvision import datasets
 
 from stablib.training.data import DataUnavailable, load_data
@@ -55,3 +57,9 @@ def test_real_data_gives_the_known_test_errors(reference, name, error):
     test = reference.test_images(name)
     wrong = reference.network(name)(test.x).argmax(1) != test.y
     assert wrong.double().mean().item() == pytest.approx(error, abs=1e-4)
+
+
+def test_the_unused_images_are_none_of_the_subsets():
+    whole = Split(torch.arange(100.0)[:, None], torch.arange(100) % 2)
+    part = prepared(Data("toy", whole, whole, 2), 30, None, 1)
+    assert sorted(torch.cat([part.train.x, part.unused.x])[:, 0].tolist()) == list(range(100))

@@ -1,0 +1,2 @@
+# The paper's own scale, for a GPU.
+resolution: 1500

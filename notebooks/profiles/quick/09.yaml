@@ -1,0 +1,2 @@
+# A rehearsal: it trains every sweep at toy scale, and draws no conclusion.
+rehearsal: true

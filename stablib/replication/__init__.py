@@ -1,1 +1,0 @@
-"""The two papers, run and judged. It imports the library, and never the tools."""

@@ -1,1 +1,0 @@
-"""What a notebook opens: its parameters and its tables."""

@@ -1,1 +1,0 @@
-"""The notebooks, run in turn and gathered into a report."""

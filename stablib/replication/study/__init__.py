@@ -1,1 +1,0 @@
-"""What the two papers ask: the runs, the measurements and the claims."""

@@ -1,18 +1,18 @@
 """What a user's function computes, as far as that can be read without running it."""
 
-import dis
+import copy
 import functools
 import hashlib
+import importlib
 import inspect
+import os
 import re
 import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, KeysView, Mapping, ValuesView
-from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, make_dataclass
 from enum import Enum
-from itertools import pairwise
 from numbers import Number
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -23,14 +23,17 @@ import pandas as pd
 import torch
 
 from stablib.engine.files import digest
+from stablib.experiments.own_code import imports_in, is_own, values_read
 from stablib.training.runs import Run
 
-PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
+_PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
 # The public attributes of a library's object that are taken for its settings.
-_SETTING = (*PLAIN, list, tuple, dict, np.ndarray, torch.Tensor)
-BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_SETTING = (*_PLAIN, list, tuple, dict, np.ndarray, torch.Tensor)
+_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_REFLECTION = {"getattr", "vars", "__dict__", "getmembers"}  # these can read any name of a module
 # Stored fingerprints of runs lack these fields, so they count only at other values.
-_LATER_FIELDS = (("architecture", None), ("penalty", 0), ("snapshots", ()))
+_LATER_FIELDS = {"architecture": None, "penalty": 0, "snapshots": ()}
+_DATACLASS_METHODS = ("__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__")
 # Stored fingerprints name our modules by these paths. The first pattern that fits applies.
 _STORED_PATHS = {
     r"measurements\.distances": "replication.study.distances",
@@ -50,38 +53,115 @@ def is_from_the_library(function: Callable[..., Any]) -> bool:
 
 
 def fingerprint(function: Any) -> str:
-    """Return a hash of the code, and of the values and neighbouring code that it reads.
+    """Return a hash of the code, and of all the user's own code and values that it reaches.
 
     Comments, layout and position play no part. docs/store.md lists what goes unnoticed.
     """
-    # Code is followed within the modules that define the function. Beyond lie whole libraries.
-    inner = inspect.unwrap(function)
-    while isinstance(inner, functools.partial):
-        inner = inspect.unwrap(inner.func)
-    home = {getattr(inner, "__module__", None), "__main__"}
-    home -= {name for name in home if str(name).startswith(("torch.", "stablib."))}
-    seen: dict[int, Any] = {}  # holding the values keeps their ids unique
+    return _Reader(function).read()
 
-    def is_followed(code: Any) -> bool:
-        is_given = code is function and not is_from_the_library(code)
-        return is_given or code.__module__ in home or "<" in code.__qualname__  # a lambda, or local
 
-    def describe(value: Any) -> Any:
-        if isinstance(value, PLAIN):
+@dataclass(frozen=True)
+class Imports:
+    """What another process takes from the user's files, where it may find other code."""
+
+    names: tuple[tuple[str, str], ...]  # a module, and a name in it
+    code: str
+    process: int
+
+    @classmethod
+    def of(cls, value: Any) -> "Imports":
+        (reader := _Reader(value)).read()
+        names = tuple(sorted(reader.imported))
+        return cls(names, _imported_code(names), os.getpid())
+
+    @functools.cache  # noqa: B019 (only before its first run, which may fill a cache of theirs)
+    def check(self) -> None:
+        if os.getpid() != self.process and _imported_code(self.names) != self.code:
+            raise ValueError(
+                f"{', '.join(sorted({module for module, _ in self.names}))} on disk is not what "
+                "this session imported. Restart it after an edit, or use one local worker."
+            )
+
+
+def _imported_code(names: tuple[tuple[str, str], ...]) -> str:
+    return fingerprint([getattr(importlib.import_module(at), name, None) for at, name in names])
+
+
+class _Reader:
+    """Describes the function's own module in place, and the user's other modules after it."""
+
+    def __init__(self, function: Any) -> None:
+        inner = inspect.unwrap(function)
+        while isinstance(inner, functools.partial):
+            inner = inspect.unwrap(inner.func)
+        home = {getattr(inner, "__module__", None), "__main__"}
+        self.home = {name for name in home if not str(name).startswith(("torch.", "stablib."))}
+        self.opened = function  # it is followed, wherever it is defined
+        self.seen: dict[int, Any] = {}  # holding the values keeps their ids unique
+        self.later: dict[int, Any] = {}  # each is read once, however many paths lead to it
+        self.modules: dict[str, ModuleType] = {}
+        self.names = {"__getattr__"}  # that any of the code mentions
+        self.imported: set[tuple[str, str]] = set()
+
+    def read(self) -> str:
+        first, rest = self.describe(self.opened), dict[Any, Any]()
+        while unread := [item for item in self._reached() if item[0] not in rest]:
+            for key, self.opened in unread:
+                rest[key] = self.describe(self.opened)
+        return digest([first, list(rest.items())] if rest else first)
+
+    def _reached(self) -> Iterator[tuple[Any, Any]]:
+        yield from enumerate(self.later.values())
+        is_whole = bool(self.names & _REFLECTION)
+        for path, module in self.modules.items():
+            for name, value in vars(module).items():
+                if name.startswith("__") and name != "__getattr__":
+                    continue
+                if is_whole or name in self.names:
+                    self._note_import(module, name)
+                    yield (path, name), [value]
+
+    def _note_import(self, module: ModuleType | None, name: str) -> None:
+        """A worker is sent the code of `__main__`, and imports any other module for itself."""
+        path = getattr(module, "__name__", "__main__")
+        if path != "__main__" and sys.modules.get(path) is module and name in vars(module):
+            self.imported.add((path, name))
+
+    def _is_followed(self, code: Any) -> bool:
+        is_given = code is self.opened and not is_from_the_library(code)
+        return is_given or code.__module__ in self.home or "<" in code.__qualname__  # or local
+
+    def _defer(self, value: Any) -> int:
+        self.later.setdefault(id(value), value)
+        return list(self.later).index(id(value))
+
+    def describe(self, value: Any) -> Any:
+        if is_own(kind := type(value)) and not isinstance(value, type):
+            is_data = isinstance(value, Enum | tuple | list | dict)  # described without its class
+            has_methods = is_data and any(map(_is_own_function, vars(kind).values()))
+            if has_methods or not self._is_followed(kind):
+                self._defer(kind)
+        if isinstance(value, _PLAIN):
             return repr(value)
-        if id(value) in seen:
+        if id(value) in self.seen:
             return "itself"
-        seen[id(value)] = value
-        description = [type(value).__name__, contents(value)]
-        del seen[id(value)]
+        if isinstance(value, FunctionType | type) and is_own(value):
+            self._note_import(sys.modules.get(value.__module__), value.__qualname__)
+            if not self._is_followed(value):
+                return ["own", self._defer(value)]
+        self.seen[id(value)] = value
+        description = [type(value).__name__, self._contents(value)]
+        del self.seen[id(value)]
         return description
 
-    def contents(value: Any) -> Any:
+    def _contents(self, value: Any) -> Any:
+        describe = self.describe
         match value:
             case list() | tuple() | deque() | ValuesView() | KeysView() | pd.Index():
                 return [describe(item) for item in value]
             case set() | frozenset():
-                return sorted(digest(describe(item)) for item in value)
+                items = sorted(value, key=lambda item: getattr(item, "__qualname__", ""))
+                return sorted(digest(describe(item)) for item in items)
             case Mapping():
                 return describe(list(value.items()))
             case torch.Tensor():
@@ -96,11 +176,14 @@ def fingerprint(function: Any) -> str:
             case pd.DataFrame() | pd.Series():
                 return value.to_csv()
             case CodeType():
+                self.names.update(value.co_names)
                 arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
                 return [value.co_code.hex(), describe((arguments, value.co_names, value.co_consts))]
-            case FunctionType() if is_followed(value):
+            case FunctionType() if self._is_followed(value):
+                for module in imports_in(value):
+                    describe(module)
                 defaults = value.__defaults__, value.__kwdefaults__
-                return describe((value.__code__, defaults, _values_read(value)))
+                return describe((value.__code__, defaults, values_read(value)))
             case functools.partial():
                 return describe((value.func, value.args, value.keywords))
             case MethodType():
@@ -112,34 +195,73 @@ def fingerprint(function: Any) -> str:
             case classmethod() | staticmethod():
                 return describe(value.__func__)
             case torch.nn.Module():
-                own = {k: v for k, v in vars(value).items() if k not in BOOKKEEPING}
+                own = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
+                for name, hooks in vars(value).items():
+                    if name.endswith("_hooks") and isinstance(hooks, dict):
+                        self._defer_own(hooks)
                 return describe((type(value), own))
-            case type() if is_followed(value):
-                members = {k: v for k, v in vars(value).items() if _is_written(k, v)}
-                return describe((value.__bases__, members))
+            case type() if self._is_followed(value):
+                return describe((value.__bases__, self._members(value)))
             case ModuleType():
+                self.modules |= {value.__name__: value} if is_own(value) else {}
                 return _stored_path(value.__name__)
             case type():
                 return [_stored_path(value.__module__), value.__qualname__]
-            case _ if callable(value) and hasattr(value, "__wrapped__"):
-                return describe(value.__wrapped__)
-            case Run():
-                own = {k: v for k, v in vars(value).items() if (k, v) not in _LATER_FIELDS}
-                is_home = type(value).__module__ in home
-                return describe((type(value), own) if is_home else [type(value), *own.values()])
-            case _ if type(value).__module__ in home:
-                return describe((type(value), object.__getstate__(value)))
-            case _ if is_dataclass(value):
-                return describe(
-                    [type(value), *(getattr(value, item.name) for item in fields(value))]
-                )
+        return self._instance(value)
+
+    def _instance(self, value: Any) -> Any:
+        kind, describe = type(value), self.describe
+        if callable(value) and hasattr(value, "__wrapped__"):
+            if is_own(kind):
+                self._defer(kind)
+                self._defer(vars(value))
+            return describe(value.__wrapped__)
+        is_written = kind.__module__ in self.home or is_own(kind)
+        if isinstance(value, Run) and not hasattr(kind, "__slots__"):
+            state = {k: v for k, v in vars(value).items() if (k, v) not in _LATER_FIELDS.items()}
+            return describe((kind, state) if is_written else [kind, *state.values()])
+        if is_written:
+            return describe((kind, object.__getstate__(value)))
+        if is_dataclass(value):
+            return describe([kind, *(getattr(value, item.name) for item in fields(value))])
         module, name = (getattr(value, key, None) for key in ("__module__", "__qualname__"))
         known_as = [_stored_path(module) if isinstance(module, str) else module, name]
-        own = {} if inspect.isroutine(value) else getattr(value, "__dict__", {})
-        shown = {k: v for k, v in own.items() if not k.startswith("_") and isinstance(v, _SETTING)}
+        held = {} if inspect.isroutine(value) else getattr(value, "__dict__", {})
+        self._defer_own(held)
+        shown = {k: v for k, v in held.items() if not k.startswith("_") and isinstance(v, _SETTING)}
         return [*known_as, describe(shown)] if shown else known_as
 
-    return digest(describe(function))
+    def _defer_own(self, held: Mapping[Any, Any]) -> None:
+        """A library's object may hold the user's code, as `transforms.Lambda` does."""
+        for each in held.values():
+            if _is_own_function(each) or is_own(each):
+                self._defer(each)
+
+    def _members(self, kind: type) -> dict[str, Any]:
+        """Return its author's members, without Python's bookkeeping."""
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if not name.startswith("__") or isinstance(member, FunctionType)
+        }
+        if issubclass(kind, Run) and "__dataclass_fields__" in vars(kind):
+            # Its generated methods list every field, so generate them as they were stored.
+            kept = [(f.name, f.type, copy.copy(f)) for f in fields(kind)]
+            kept = [field for field in kept if field[0] not in _LATER_FIELDS]
+            body = {"__module__": kind.__module__, "__post_init__": None}
+            twin = make_dataclass(kind.__name__, kept, frozen=True, namespace=body)
+            self.seen[id(twin)] = twin
+            for name in members.keys() & _DATACLASS_METHODS:
+                if inspect.unwrap(members[name]).__code__.co_filename == "<string>":
+                    members[name] = vars(twin)[name]
+        return members
+
+
+def _is_own_function(value: Any) -> bool:
+    match value:
+        case functools.partial(func=inner) | property(fget=inner) | MethodType(__func__=inner):
+            return _is_own_function(inner)
+    return isinstance(value, FunctionType) and is_own(value)
 
 
 def _stored_path(module: str) -> str:
@@ -147,32 +269,3 @@ def _stored_path(module: str) -> str:
         if found := re.fullmatch(rf"stablib\.{today}", module):
             return f"stablib.{found.expand(stored)}"
     return module
-
-
-def _is_written(name: str, member: Any) -> bool:
-    """Say whether a member of a class is its author's, and not Python's bookkeeping."""
-    return not name.startswith("__") or isinstance(member, FunctionType)
-
-
-def _values_read(function: FunctionType) -> dict[str, Any]:
-    """Return its outside variables, less those it writes: a log or a counter is no input."""
-    instructions = list(_instructions(function.__code__))
-    names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
-    values = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # a variable that has no value yet
-            values[name] = cell.cell_contents
-    written = {
-        this.argval
-        for this, following in pairwise(instructions)
-        if this.opname in ("STORE_GLOBAL", "STORE_DEREF")
-        or (following.argval == "append" and following.opname in ("LOAD_METHOD", "LOAD_ATTR"))
-    }
-    return {name: values[name] for name in sorted(values.keys() - written)}
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:  # comprehensions and inner functions
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

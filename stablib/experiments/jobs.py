@@ -18,7 +18,7 @@ from stablib.engine.files import digest, read_json, read_tensors, write_json, wr
 from stablib.engine.network.isolation import processor, put_back, without_tf32
 from stablib.engine.progress import say, throttled
 from stablib.engine.resuming import checkpointed
-from stablib.experiments.fingerprint import fingerprint, is_from_the_library
+from stablib.experiments.fingerprint import Imports, fingerprint, is_from_the_library
 from stablib.experiments.store import Entry, Store
 from stablib.progress import working
 from stablib.training.data import Data, load_data
@@ -85,9 +85,13 @@ class Job:
     def entry(self) -> Entry:
         return self.store.entry(self.run, self.data)
 
+    @functools.cached_property
+    def imports(self) -> Imports:
+        return Imports.of([self.run, *(each.function for each in self.measurements())])
+
     def identified(self) -> "Job":
         """Take its hashes now, since code that is sent to a worker reads differently."""
-        _ = self.entry, [each.method for each in self.measurements()]
+        _ = self.entry, self.imports, [each.method for each in self.measurements()]
         return self
 
     def measurements(self) -> list[Measurement]:
@@ -168,6 +172,7 @@ def _train(job: Job, device: torch.device) -> None:
     }
     write_json(entry.record_file, record)
     try:
+        job.imports.check()
         code, recipe = _users_code(job.run), job.run.recipe
         with put_back(recipe.objective or recipe.loss):  # or the next run would inherit its state
             record |= _train_to_the_end(job, device)
@@ -215,6 +220,7 @@ def _measure(job: Job, measurement: Measurement, device: torch.device) -> None:
     identity = measurement.identity(job.entry, job.data)
     path = job.entry.measurement_file(measurement.name, identity)
     try:
+        job.imports.check()
         data, rows = job.data.to(device, job.run.dtype), Rows()
         # A user's function may make other calls each time, so its parts cannot be known again.
         parts = path.with_suffix("") if is_from_the_library(measurement.function) else None

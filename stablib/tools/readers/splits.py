@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Subset
 
 from stablib.engine.network.inputs import as_tensor, checked_inputs, gathered
 from stablib.engine.network.isolation import seeded
-from stablib.experiments.fingerprint import fingerprint
 from stablib.experiments.settings import overridden, reject_unknown
 from stablib.tools.readers.options import WARNING, Options, first_few
 from stablib.tools.readers.samples import as_text, channels_first, scaled
@@ -28,7 +26,6 @@ READING = (
     *("ignore_columns", "decimal", "header", "encoding"),
 )
 _ARCHIVES = (".npz", ".pt", ".pth", ".safetensors")  # these may hold both parts
-_READ_TWICE = 16  # rows of a Dataset, to see whether it draws them at random
 
 
 @dataclass(frozen=True)
@@ -86,8 +83,11 @@ def in_keywords(text: str) -> str:
 
 def repeats(train: torch.Tensor, test: torch.Tensor) -> torch.Tensor:
     """Mark the test samples that are also training samples."""
-    known = {hash(row.tobytes()) for row in train.numpy()}
-    return torch.from_numpy(np.array([hash(row.tobytes()) in known for row in test.numpy()]))
+    return torch.from_numpy(np.isin(_hashes(test), _hashes(train)))
+
+
+def _hashes(rows: torch.Tensor) -> list[int]:
+    return [hash(row.tobytes()) for row in rows.cpu().numpy()]
 
 
 def _unseen(train: Split, test: Split, notes: list[str]) -> Split:
@@ -155,7 +155,7 @@ def _part(data: Any, split: str, options: Options, notes: list[str]) -> _Part:
         is_numbered = source.columns == [str(k + 1) for k in range(source.x.shape[1])]
         return _Part(*_checked(source.x, source.y), None if is_numbered else source.columns)
     if isinstance(data, Dataset | DataLoader):
-        return _read_once(data, notes)
+        return _read_once(data, is_trained_on=split == "train")
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise ValueError(
             "data must be a name, a path, a Dataset or (x, y), or a pair of those for training and "
@@ -164,11 +164,8 @@ def _part(data: Any, split: str, options: Options, notes: list[str]) -> _Part:
     x, y = data
     if not isinstance(x, pd.DataFrame):
         return _Part(*_checked(x, y))
-    if isinstance(y, pd.Series | pd.DataFrame) and not x.index.equals(y.index):
-        notes.append(
-            f"{WARNING} x and y have different indexes, and were matched by position. To match "
-            "them by index, pass y.loc[x.index]."
-        )
+    if isinstance(y, pd.Series | pd.DataFrame):
+        _check_indexes(x.index, y.index)
     try:
         values = x.to_numpy() if x.to_numpy().dtype.kind in "uif" else x.to_numpy(float)
     except (TypeError, ValueError) as error:
@@ -178,35 +175,49 @@ def _part(data: Any, split: str, options: Options, notes: list[str]) -> _Part:
     return _Part(*_checked(values, y), None if isinstance(x.columns, pd.RangeIndex) else [*x])
 
 
-def _read_once(data: Any, notes: list[str]) -> _Part:
-    """Every run and every epoch gets the same rows, so say where the source would vary them."""
+def _read_once(data: Any, is_trained_on: bool) -> _Part:
     dataset: Any = data.dataset if isinstance(data, DataLoader) else data
-    batches = getattr(data, "batch_sampler", None)
-    sampler = getattr(batches, "sampler", None)
-    if getattr(sampler, "replacement", False):
-        weights = getattr(sampler, "weights", None)
-        rows = range(len(dataset)) if weights is None else weights.nonzero()[:, 0].tolist()
-        data = DataLoader(dataset, sampler=(sampler := rows), collate_fn=data.collate_fn)
-        notes.append(
-            f"{WARNING} the loader's sampler repeats rows, so each row that it can draw was read "
-            "once instead. To weigh the classes, give the loss their weights."
+    if isinstance(data, DataLoader) and data.drop_last and isinstance(data.sampler, RandomSampler):
+        # Each epoch drops other rows, so all of them belong to the data.
+        data = DataLoader(
+            dataset, data.batch_size, sampler=data.sampler, collate_fn=data.collate_fn
         )
-    with seeded(0):  # a shuffle or a transform must repeat
-        x, y = _checked(*gathered(data))
-        if not isinstance(dataset, IterableDataset):
-            order = sampler or getattr(data, "sampler", None) or range(len(dataset))
-            head = list(islice(order, _READ_TWICE))
-            if len({fingerprint([dataset[i] for i in head]) for _ in range(2)}) > 1:
-                notes.append(
-                    f"{WARNING} the data set draws at random, and one draw was kept for all "
-                    "epochs. To draw again in each, use Variant's augment or objective."
-                )
+    with seeded(0):  # a shuffle must repeat
+        x, y = gathered(data)
+        if is_trained_on and y is not None:
+            _check_epochs_are_alike(data, x, y)
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    numbers = (
-        {} if getattr(dataset, "target_transform", None) else getattr(dataset, "class_to_idx", {})
-    )
-    return _Part(x, y, classes={number: name for name, number in numbers.items()})
+    is_renumbered = getattr(dataset, "target_transform", None)
+    numbers = {} if is_renumbered else getattr(dataset, "class_to_idx", {})
+    return _Part(*_checked(x, y), classes={number: name for name, number in numbers.items()})
+
+
+def _check_epochs_are_alike(data: Any, x: torch.Tensor, y: torch.Tensor) -> None:
+    """Training shuffles one fixed set of rows, so refuse a source that would do otherwise."""
+    if type(batches := getattr(data, "batch_sampler", None)) not in (BatchSampler, type(None)):
+        raise ValueError(
+            f"the loader's {type(batches).__name__} makes up its own batches, and compare draws "
+            "them at random. Pass loader.dataset to accept that."
+        )
+    first, again = (sorted(zip(*map(_hashes, xy), strict=True)) for xy in ((x, y), gathered(data)))
+    if first != again:
+        raise ValueError(
+            "the training data gives other rows on each pass, and compare trains on fixed rows. "
+            "In place of a sampler, pass loader.dataset and weigh the classes in the loss: "
+            "Variant(model, nn.CrossEntropyLoss(weights)). Move a random transform or collate_fn "
+            "into Variant(model, objective=...), or use augment=True for shifts and mirrors."
+        )
+
+
+def _check_indexes(x: pd.Index, y: pd.Index) -> None:
+    """A plain count beside other labels was reset, as a scaler does, and leaves only position."""
+    was_reset = any(index.equals(pd.RangeIndex(len(index))) for index in (x, y))
+    if not x.equals(y) and not (was_reset and set(x) != set(y)):
+        raise ValueError(
+            "x and y have different indexes. Pass y.loc[x.index] to pair them by index, or "
+            "y.to_numpy() to pair them by position."
+        )
 
 
 def _checked(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -218,7 +229,7 @@ def _checked(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
             f"{len(gaps)} labels are missing, the first in row {gaps[0, 0]}; drop those rows, or "
             "label them"
         )
-    y = np.asarray(y)
+    y = np.array(np.asarray(y).tolist())  # numbers that are held as objects sort as numbers
     if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(1)
     if x.ndim < 2 or y.size != len(x):

@@ -19,6 +19,8 @@ from torch.nn import functional as F
 
 from stablib.engine.progress import say
 
+__all__ = ["DATASETS", "SPHERE_NOISE", "Data", "Split", "class_name", "load_data"]
+
 SPHERE_DIMENSION, SPHERE_NOISE = 32, 0.2
 _UNUSED = 2000  # enough to choose an epoch by
 

@@ -17,7 +17,7 @@ from torch.optim.swa_utils import update_bn
 
 from stablib.engine.attacks.within_radius import Threat, ascend
 from stablib.engine.network.fast_layers import tuned_for_gradients
-from stablib.engine.network.inputs import Box, batches
+from stablib.engine.network.inputs import Box, assumed_box, batches, checked_box
 from stablib.engine.network.isolation import flushing_denormals, seeded
 from stablib.engine.network.layers import Conv, Dense
 from stablib.engine.network.outputs import Logits, scores_in
@@ -25,8 +25,10 @@ from stablib.engine.network.tracing import UnsupportedModel, read_chain
 from stablib.training.data import Data, Split, crop_and_flip
 from stablib.training.optim import sam_backward
 from stablib.training.penalty import scores_and_log_product
-from stablib.training.runs import MLPRun, Run, VGGRun, batch_starts
+from stablib.training.runs import MLPRun, Run, VariantRun, VGGRun, batch_starts
 from stablib.training.variant import Variant
+
+__all__ = ["accuracy", "start_training"]
 
 RECIPE_VERSION = 1  # part of every run's key: raise it when a change here alters trained weights
 NUMBER = ":number"  # marks a slot of a checkpoint that was not a tensor
@@ -48,7 +50,7 @@ class Trainer:
     optimisers: list[torch.optim.Optimizer]
     compiled: bool = False
     history: History = field(default_factory=list)
-    box: Box = (0, 1)  # of the attack
+    box: Box = None  # of the attack
 
     @property
     def diverged(self) -> bool:
@@ -221,9 +223,16 @@ def start_training(run: Run, data: Data, compiled: bool = False) -> Trainer:
     )
     optimisers = list(made) if isinstance(made, Sequence) else [made]
     for optimiser in optimisers:
-        _check_optimiser(optimiser)
-    are_pixels = bool(train.x.min() >= 0 and train.x.max() <= 1)
-    return Trainer(run, train, model, optimisers, compiled, box=(0, 1) if are_pixels else None)
+        _check_optimiser(optimiser, model)
+    box = None
+    if recipe.epsilon:
+        box = checked_box(run.box, train.x) if isinstance(run, VariantRun) else attack_box(train.x)
+    return Trainer(run, train, model, optimisers, compiled, box=box)
+
+
+def attack_box(x: Tensor) -> Box:
+    """Return the box that "auto" stands for. Images that were normalised have none."""
+    return assumed_box(x) if x.min() >= 0 and x.max() <= 1 else None
 
 
 @contextmanager
@@ -238,13 +247,15 @@ def autotuning() -> Iterator[None]:
         cudnn.benchmark = before
 
 
-def _check_optimiser(optimiser: Any) -> None:
+def _check_optimiser(optimiser: Any, model: nn.Module) -> None:
     name = type(optimiser).__name__
     if not hasattr(optimiser, "param_groups"):
         raise TypeError(
             f"optimiser must return optimisers only, and {name} is none. To change the rate, pass "
             "schedule=lambda epoch, epochs: factor."
         )
+    if {p for group in optimiser.param_groups for p in group["params"]} - set(model.parameters()):
+        raise ValueError("the optimiser may hold only parameters of the model that it is given")
     closure = inspect.signature(optimiser.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise TypeError(f"optimisers that need a closure, as {name} does, are not supported")

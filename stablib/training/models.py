@@ -4,6 +4,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+__all__ = ["Heaviside", "count_parameters", "mlp", "vgg"]
+
 # Channels of each 3x3 convolution, in the five stages between poolings (Simonyan and Zisserman).
 VGG_CHANNELS = (64, 128, 256, 512, 512)
 VGG_SIDE = 32  # five poolings leave one pixel of it

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+__all__ = ["Muon", "has_bfloat16", "orthogonalise", "sam_backward"]
+
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the quintic of Jordan et al.
 BLOCK = 256  # with fewer columns than this, a CPU's matrix product loses speed
 

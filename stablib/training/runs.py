@@ -10,12 +10,15 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from stablib.engine.network.inputs import Box
 from stablib.engine.network.isolation import copied, seeded
 from stablib.engine.network.outputs import scores_in
 from stablib.training import models
 from stablib.training.data import DATASETS, is_own, padding
 from stablib.training.optim import adam_and_muon
 from stablib.training.variant import Variant
+
+__all__ = ["MLPRun", "VGGRun"]
 
 # Left out of a run's key at these values, so that stored runs without them keep their keys.
 OPTIONAL_SETTINGS: dict[str, Any] = {
@@ -281,14 +284,15 @@ class VariantRun(Run):
 
     name: str  # in the key too, so that variants which differ unseen never share a run
     variant: Variant = field(compare=False)
-    code: str  # its fingerprint
+    code: str  # its fingerprint, which covers the box too
+    box: Box = field(default=None, compare=False)  # of its attack
     depth: int = 1
 
     def __str__(self) -> str:
         return f"{self.name} width {self.width:g} seed {self.seed}"
 
     def settings(self) -> dict[str, Any]:
-        left_out = ("variant", "depth", "architecture")
+        left_out = ("variant", "depth", "architecture", "box")
         kept = (item.name for item in fields(self) if item.name not in left_out)
         return {"kind": self.kind} | {name: getattr(self, name) for name in kept}
 

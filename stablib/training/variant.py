@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+__all__ = ["Variant"]
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -26,7 +28,7 @@ class Variant:
         target_accuracy: training stops once it reaches this accuracy.
         augment: shift and mirror each image at random.
         channels_last: a memory layout in which convolutions are faster, and `view` may fail.
-        revision: change it to train again after an edit that cannot be seen.
+        revision: change it to train again after an edit that cannot be seen, as of a data file.
     """
 
     model: Callable[[Any, tuple[int, ...], int], nn.Module]

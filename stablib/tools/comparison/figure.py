@@ -36,7 +36,7 @@ def drawn(runs: pd.DataFrame, scale: str) -> Figure:
             style = {"color": colours[k], "alpha": 0.45, "label": label.replace("$", r"\$")}
             for ax, both in zip(bars, brackets.values(), strict=True):
                 ends = both.loc[rows.index].set_axis(["low", "high"], axis=1)
-                means = ends.groupby(at).mean()
+                means = ends.groupby(at).agg(lambda values: values.mean(skipna=False))
                 ax.bar(
                     means.index, means.eval("high - low"), 0.6 / len(groups), means["low"], **style
                 )

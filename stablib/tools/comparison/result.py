@@ -2,6 +2,7 @@
 
 import functools
 import html
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from stablib.experiments.intervals import seed_interval, verdict_of
+from stablib.experiments.fingerprint import fingerprint
+from stablib.experiments.intervals import UNDEFINED, Interval, seed_interval, verdict_of
 from stablib.experiments.jobs import Job
+
+__all__ = ["Comparison"]
 
 VERDICT_COLUMNS = [
     *("variant", "baseline", "width", "verdict", "evidence", "difference", "low", "high"),
@@ -18,6 +22,10 @@ VERDICT_COLUMNS = [
 ]
 _SUMMARISED = ["test_accuracy", "lower", "upper", "robust_error", "certified_error"]
 UNFINISHED = "the search was cut short, so allow more seconds"
+SHARED = (
+    "training changed a value that later runs read; keep it on the model, or on a module that is "
+    "itself the loss or objective"
+)
 CLAIM = "The claim is that the variant has a larger class stability than the baseline."
 
 
@@ -30,6 +38,8 @@ class Comparison:
     scale: str  # the data, sizes and seeds
     notes: tuple[str, ...] = ()  # how the data was read
     jobs: tuple[Job, ...] = field(default=())
+    # For each variant, a trained run and the `model_code` that it had then.
+    built: Mapping[str, tuple[Job, str]] = field(default_factory=dict)
 
     @functools.cached_property
     def verdicts(self) -> pd.DataFrame:
@@ -54,7 +64,7 @@ class Comparison:
                 mine["variant"].iloc[0],
                 mine["width"].iloc[0],
                 name,
-                *seed_interval(mine[name] - base[name]),
+                *_interval(mine[name] - base[name]),
             )
             for base, mine in self._pairs()
             for name in measures
@@ -65,6 +75,11 @@ class Comparison:
 
     def model(self, variant: str, width: float | None = None, seed: int | None = None) -> nn.Module:
         """Return a trained model, on the CPU. The first width and seed, unless they are given."""
+        if variant in self.built and model_code(self.built[variant][0]) != self.built[variant][1]:
+            raise ValueError(
+                f"the code of {variant!r}, or a value that it reads, has changed since these "
+                "weights were trained. Undo the change, or call compare again."
+            )
         for job, row in zip(self.jobs, self.runs.itertuples(), strict=True):
             if row.variant == variant and width in (None, row.width) and seed in (None, row.seed):
                 return job.entry.model(job.run)
@@ -105,9 +120,20 @@ class Comparison:
         return "".join([*parts, *(f"<p>{html.escape(line)}</p>" for line in lines)])
 
 
+def model_code(job: Job) -> str:
+    """Fingerprint what builds the model. Building it first resets whatever its hooks note down."""
+    job.run.build(tuple(job.data.train.x.shape[1:]), job.data.classes)
+    return fingerprint(job.run.recipe.model)
+
+
+def _interval(effects: pd.Series, level: float = 0.95) -> Interval:
+    """Of all the seeds or of none, since the others alone would be chosen by their outcome."""
+    return seed_interval(effects, level) if np.isfinite(effects).all() else UNDEFINED
+
+
 def _judged(base: pd.DataFrame, mine: pd.DataFrame, level: float, tolerance: float) -> list[Any]:
-    difference, low, high = seed_interval(mine["upper"] - base["upper"], level)
-    accuracy = (mine["test_accuracy"] - base["test_accuracy"]).mean()
+    difference, low, high = _interval(mine["upper"] - base["upper"], level)
+    accuracy = (mine["test_accuracy"] - base["test_accuracy"]).mean(skipna=False)
     is_fair = bool(abs(accuracy) <= tolerance + 1e-12)
     notes = list(dict.fromkeys(filter(None, map(_shortfall, (base, mine)))))
     verdict, evidence = "not tested" if notes else verdict_of(low, high), ""
@@ -156,6 +182,7 @@ def _shortfall(rows: pd.DataFrame) -> str:
         (~rows["fitted"], f"did not fit (training accuracy from {lowest:.1%}; `fit` sets the bar)"),
         (~rows.get("beats_constant", met), "do no better than a model that predicts one class"),
         (rows["remarks"].str.contains(UNFINISHED), "had too little time for the search"),
+        (rows["remarks"].str.contains(SHARED), "share state"),
         (np.isinf(rows["upper"]), "have samples without a boundary point"),
     ):
         if lacking.any():

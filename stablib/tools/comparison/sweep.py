@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from numbers import Real
@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from stablib.bounds.norms import model_norms
 from stablib.engine.attacks.efforts import EFFORTS
@@ -20,9 +21,15 @@ from stablib.engine.certificates.error import certified_error
 from stablib.engine.certificates.lipschitz import lipschitz_bound
 from stablib.engine.certificates.radius import check_method
 from stablib.engine.files import digest
-from stablib.engine.network.inputs import as_tensor, checked_box
+from stablib.engine.network.inputs import (
+    Box,
+    BoxOrAuto,
+    as_tensor,
+    box_in_words,
+    checked_box,
+)
 from stablib.engine.network.tracing import UnsupportedModel
-from stablib.engine.network.units import MixedUnits, checked_units
+from stablib.engine.network.units import checked_units
 from stablib.engine.progress import say
 from stablib.engine.schedule import CutShort, check_seconds
 from stablib.engine.stability import measure_stability
@@ -31,12 +38,12 @@ from stablib.experiments.fingerprint import fingerprint
 from stablib.experiments.jobs import Job, Measurement, Rows
 from stablib.experiments.settings import Settings, overridden
 from stablib.experiments.store import chosen_folder, open_store
-from stablib.tools.comparison.result import UNFINISHED, Comparison
+from stablib.tools.comparison.result import SHARED, UNFINISHED, Comparison, model_code
 from stablib.tools.readers.options import WARNING
 from stablib.tools.readers.splits import in_keywords, own_data, repeats
 from stablib.training.data import DATASETS, Data, load_data
-from stablib.training.loop import accuracy
-from stablib.training.runs import VariantRun
+from stablib.training.loop import accuracy, attack_box
+from stablib.training.runs import Run, VariantRun
 from stablib.training.variant import Variant
 
 MEASURED = (
@@ -44,6 +51,9 @@ MEASURED = (
     *("co_stability", "log10_norm_product"),
 )
 _ERRORS = ("robust_error", "certified_error")
+_BATCH_SIZE = 128
+# Settings of the papers' runs that their `recipe` does not carry.
+_BEYOND_A_VARIANT = ("to_the_cap", "exact_statistics", "xavier", "clean_passes", "penalty")
 
 
 def compare(
@@ -53,10 +63,10 @@ def compare(
     widths: Sequence[float] = (64,),
     seeds: Sequence[int] = (0, 1, 2),
     epochs: int = 20,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     lr: float = 1e-3,
     points: int = 100,
-    box: tuple[float, float] | None = None,
+    box: BoxOrAuto = "auto",
     norm: str | None = None,
     method: str = "auto",
     measure: Callable[[nn.Module, Data], Any] | None = None,
@@ -78,9 +88,12 @@ def compare(
         variants: by name. A plain function stands for `Variant(function)`.
         data: a data set's name, a path that the audit reads, a Dataset or (x, y); or a pair of
             those, for training and test. Without a test part, a fifth of each class becomes one.
+        batch_size: by default that of the training DataLoader, or else 128.
         lr: of Adam, for the variants that bring no optimiser.
         points: test points to bracket.
-        box, method, effort, scale: as in `measure_stability`. "std" is that of the training part.
+        box: the limits of every attack and distance, in training too. "auto" is as in
+            `robust_error` for the attacks, and leaves the distances without limits.
+        method, effort, scale: as in `measure_stability`. "std" is that of the training part.
         epsilon: also bracket the robust error at this radius.
         norm: "l2" or "linf". Without it, distances are in l2 and epsilon is in l-infinity.
         measure: `measure(model, data)` returns a number, or a dict of them, for further columns.
@@ -110,21 +123,24 @@ def compare(
     folder = chosen_folder(data_dir, "STABLIB_DATA", "data")
     is_named = isinstance(data, str) and data in DATASETS and not Path(data).is_file()
     loaded = load_data(data, folder) if is_named else own_data(data, reading or {}, notes)
-    checked_box(box, loaded.test.x)
-    units = _units(scale, loaded, notes)
-    shared: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr}
+    units = checked_units(scale, loaded.train.x, loaded.columns)
+    trains_attacked = any(recipe.epsilon for recipe in recipes.values())
+    limits, attacks = _boxes(box, loaded, trains_attacked, epsilon is not None)
+    batch_size = _batch_size_of(data) if batch_size is None else batch_size
+    shared: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "box": attacks}
     shared |= {"float64": float64, "mixed_precision": bool(settings.mixed_precision)}
     shared["dataset"] = data if is_named else ""
-    codes = {name: _code(recipe) for name, recipe in recipes.items()}
+    codes = {name: _code(recipe, attacks, loaded) for name, recipe in recipes.items()}
     runs = [
         VariantRun(name=name, variant=recipes[name], code=codes[name], width=w, seed=s, **shared)
         for w, s, name in product(widths, seeds, recipes)
     ]
-    limits = None if box is None else [as_tensor(each, torch.float64).tolist() for each in box]
     setting = {"points": points, "box": limits, "norm": norm or "l2", "method": method}
-    further: dict[str, Any] = {"scale": units, "effort": None if effort == "default" else effort}
-    further |= {"seconds": seconds and seconds / len(runs)}
-    further |= {"threat": None if epsilon is None else [epsilon, norm or "linf"]}
+    further: dict[str, Any] = {"seconds": seconds and seconds / len(runs)}
+    further |= {"scale": None if units is None else units.tolist()}
+    further |= {"effort": None if effort == "default" else effort}
+    if epsilon is not None:
+        further["threat"] = [epsilon, norm or "linf", *([attacks] if attacks != limits else [])]
     further = {name: value for name, value in further.items() if value is not None}
     taken = Measurement(bracket_with if further else bracket, setting | further)
     own = (Measurement(measure),) if measure else ()
@@ -142,13 +158,18 @@ def compare(
     table["beats_constant"] = table["test_accuracy"] > constant
     table["unseen"] = is_named or not repeats(loaded.train.x, loaded.test.x).any().item()
     title = DATASETS[data].title if is_named else loaded.name
-    errors = "" if epsilon is None else f", and attacked within {epsilon:g} in {norm or 'linf'}"
+    within, around = (box_in_words(checked_box(each, loaded.test.x)) for each in (limits, attacks))
+    attacked = f"; attacks in training {around}" if trains_attacked else ""
+    if epsilon is not None:
+        attacked = f", and attacked within {epsilon:g} in {norm or 'linf'} {around}{attacked}"
     described = (
         f"{title}: {len(loaded.train):,} training samples, and {min(points, len(loaded.test))} of "
-        f"{len(loaded.test):,} test samples bracketed in {norm or 'l2'}{errors}; at most {epochs} "
-        f"epochs; seeds {'/'.join(map(str, seeds))}."
+        f"{len(loaded.test):,} test samples bracketed in {norm or 'l2'} {within}{attacked}; "
+        f"at most {epochs} epochs in batches of {batch_size}; seeds {'/'.join(map(str, seeds))}."
     )
-    return Comparison(table, tolerance, described, tuple(dict.fromkeys(notes)), tuple(jobs))
+    done = {runs[i].name: jobs[i] for i in table.index[table["status"] == "done"]}
+    built = {name: (job, model_code(job)) for name, job in done.items()}
+    return Comparison(table, tolerance, described, tuple(dict.fromkeys(notes)), tuple(jobs), built)
 
 
 def bracket(model: nn.Module, data: Data, *, points: int, box: Any, norm: str, method: str) -> Rows:
@@ -159,8 +180,9 @@ def bracket(model: nn.Module, data: Data, *, points: int, box: Any, norm: str, m
 def bracket_with(
     model: nn.Module, data: Data, points: int, threat: Any = None, **setting: Any
 ) -> Rows:
-    """Take `compare`'s measurements. `threat` is the radius and the norm of the robust error."""
+    """Take `compare`'s measurements. `threat` is a radius, a norm and any box of its own."""
     x, y, seconds = data.test.x[:points], data.test.y[:points], setting.get("seconds")
+    setting.setdefault("scale", 1)  # `compare` has asked already, of more rows than these
     if threat and seconds:
         setting["seconds"] = seconds / 2
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -168,7 +190,7 @@ def bracket_with(
         row: dict[str, Any] = {"lower": found.lower, "upper": found.upper}
         if threat:
             given = {"epsilon": threat[0], "norm": threat[1], "seconds": seconds and seconds / 4}
-            given |= {"box": setting["box"], "scale": setting.get("scale")}
+            given |= {"box": threat[2] if threat[2:] else setting["box"], "scale": setting["scale"]}
             row |= {"robust_error": robust_error(model, x, y, **given), "certified_error": 1.0}
             with suppress(UnsupportedModel):
                 effort = setting.get("effort", "default")
@@ -190,7 +212,21 @@ def bracket_with(
 def _checked(variants: Any) -> dict[str, Variant]:
     if not isinstance(variants, Mapping) or not variants:
         raise ValueError('variants must be a dict, as in {"baseline": ..., "mine": ...}')
-    return {str(k): v if isinstance(v, Variant) else Variant(v) for k, v in variants.items()}
+    recipes = {str(k): v if isinstance(v, Variant) else Variant(v) for k, v in variants.items()}
+    for name, recipe in recipes.items():
+        loss, run = recipe.objective or recipe.loss, getattr(recipe.model, "__self__", None)
+        if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
+            raise ValueError(
+                f"the loss of {name!r} has parameters, and only the model's are trained. Move them "
+                "into the model and use an objective, or freeze them with requires_grad_(False)."
+            )
+        for setting in _BEYOND_A_VARIANT if isinstance(run, Run) else ():
+            if getattr(run, setting, None):
+                raise ValueError(
+                    f"{name!r} is the recipe of a run with {setting}, which a variant cannot "
+                    "carry. Leave that out, or train the run itself with lab.measure."
+                )
+    return recipes
 
 
 def _distinct(name: str, given: Any) -> list[Any]:
@@ -200,41 +236,45 @@ def _distinct(name: str, given: Any) -> list[Any]:
     return values
 
 
-def _code(variant: Variant) -> str:
+def _batch_size_of(data: Any) -> int:
+    train = data[0] if isinstance(data, tuple | list) else data
+    batches = train.batch_sampler if isinstance(train, DataLoader) else None
+    return getattr(batches, "batch_size", _BATCH_SIZE)
+
+
+def _boxes(box: BoxOrAuto, data: Data, in_training: bool, in_testing: bool) -> tuple[Any, Any]:
+    """Return the limits of the distances, and those of the attacks within a radius."""
+    x = torch.cat([data.train.x, data.test.x]) if in_training else data.test.x
+    if isinstance(box, str) and box == "auto":
+        assumed = attack_box(x) if in_training or in_testing else None
+        return None, assumed and list(assumed)
+    checked_box(box, x)
+    limits = None if box is None else [as_tensor(each, torch.float64).tolist() for each in box]
+    return limits, limits
+
+
+def _code(variant: Variant, box: Box, data: Data) -> str:
     """Hash each part by itself, since each may come from another file."""
-    return digest({name: fingerprint(part) for name, part in variant.parts.items()})
-
-
-def _units(scale: Any, data: Data, notes: list[str]) -> list[Any] | None:
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        units = checked_units(scale, data.train.x, data.columns)
-    notes += [f"{WARNING} {each.message}." for each in caught if each.category is MixedUnits]
-    return None if units is None else units.tolist()
-
-
-def _caveats(variant: Variant, record: dict[str, Any]) -> Iterator[str]:
-    """Say where a variant's own objects do not behave as their author may expect."""
-    loss = variant.objective or variant.loss
-    if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
-        yield "the loss's parameters are not trained; put them in the model, and use an objective"
-    if record.get("shares_state"):
-        yield (
-            "training changed a value that it reads, so its runs may share state. A module's "
-            "buffers are reset for each run, if the module itself is the loss or objective"
-        )
+    parts = {name: fingerprint(part) for name, part in variant.parts.items()}
+    # Stored keys name no box, and stand for [0, 1] wherever the training data lies within it.
+    unnamed = [0, 1] if data.train.x.min() >= 0 and data.train.x.max() <= 1 else None
+    return digest(parts | ({"box": box} if variant.epsilon and box != unnamed else {}))
 
 
 def _row(run: VariantRun, job: Job, fit: float) -> dict[str, Any]:
     row: dict[str, Any] = {"variant": run.name, "width": run.width, "seed": run.seed}
     row |= dict.fromkeys(MEASURED, math.nan) | {"remarks": ""}
-    status = job.entry.status()
+    status, record = job.entry.status(), job.entry.record()
+    problem = "the loss or a weight stopped being finite" if status == "diverged" else job.problem()
     row |= (job.stored_rows() or [{}])[0] if status == "done" else {}
     for own in job.further if status == "done" else ():
-        extra = (job.stored(own).get("rows") or [{}])[0]
-        row |= {f"own_{key}" if key in row else key: value for key, value in extra.items()}
-    problem = "the loss or a weight stopped being finite" if status == "diverged" else job.problem()
+        if len(extra := job.stored(own).get("rows") or [{}]) > 1:
+            problem = f"measure returned {len(extra)} rows; return one number, or one dict of them"
+        else:
+            row |= {f"own_{key}" if key in row else key: value for key, value in extra[0].items()}
     row["fitted"] = row["train_accuracy"] >= (run.variant.target_accuracy or fit)
-    caveats = _caveats(run.variant, job.entry.record())
-    row["remarks"] = "; ".join(filter(None, [row["remarks"], *caveats]))
-    row |= {"epochs": len(job.entry.record().get("history", [])), "status": status}
+    row["remarks"] = "; ".join(
+        filter(None, [row["remarks"], record.get("shares_state") and SHARED])
+    )
+    row |= {"epochs": len(record.get("history", [])), "status": status}
     return row | {"problem": problem or "", "run": job.entry.key}

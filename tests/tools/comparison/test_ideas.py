@@ -63,8 +63,9 @@ def test_an_objective_stands_for_a_loss_and_can_penalise_the_gradient(compare):
 def test_a_variant_without_an_objective_keeps_its_stored_key():
     released = "model loss optimiser schedule epsilon step_size attack_steps sam adaptive"
     released += " target_accuracy augment channels_last revision"
-    variant = Variant(line)
-    assert _code(variant) == digest({k: fingerprint(getattr(variant, k)) for k in released.split()})
+    variant = Variant(line, epsilon=0.1)
+    parts = {name: fingerprint(getattr(variant, name)) for name in released.split()}
+    assert _code(variant, None, own_data((X, Y), {}, [])) == digest(parts)
 
 
 @pytest.mark.parametrize(("norm", "dual"), [(None, 1), ("l2", 2)])
@@ -175,14 +176,20 @@ def test_what_a_variant_cannot_have_is_said(compare):
 
     shared = Counting()
     variants = {
-        "learned": Variant(line, Scaled(2, 2)),
+        "plain": line,
         "closure": Variant(line, lambda scores, y: shared(scores, y)),
         "scheduler": Variant(line, optimiser=scheduled),
         "lbfgs": Variant(line, optimiser=lambda model: torch.optim.LBFGS(model.parameters())),
+        "other": Variant(line, optimiser=lambda _: torch.optim.SGD(Scaled(2, 2).parameters())),
     }
-    runs = compare(variants).runs.set_index("variant")
-    assert "parameters are not trained" in runs["remarks"]["learned"]
-    assert "share state" in runs["remarks"]["closure"]
+    runs = (result := compare(variants)).runs.set_index("variant")
+    verdict = result.verdicts.iloc[0]
+    assert verdict["verdict"] == "not tested" and "closure share state" in verdict["note"]
+    assert "only parameters of the model" in runs["problem"]["other"]
+    with pytest.raises(ValueError, match="the loss of 'a' has parameters"):
+        compare({"a": Variant(line, Scaled(2, 2))})
+    with pytest.raises(ValueError, match="a run with penalty"):
+        compare({"a": VGGRun(dataset="mnist5k", penalty=0.1).recipe})
     assert "StepLR" in runs["problem"]["scheduler"] and "schedule=" in runs["problem"]["scheduler"]
     assert "need a closure, as LBFGS does, are not supported" in runs["problem"]["lbfgs"]
 

@@ -1,4 +1,4 @@
-"""A user's data for training: matched by name, unseen in the test part, or else with a warning."""
+"""A user's data for training: matched by name, unseen in the test part, and as it was given."""
 
 from pathlib import Path
 
@@ -11,9 +11,11 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     Dataset,
+    IterableDataset,
     Subset,
     TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
@@ -23,6 +25,7 @@ from stablib.tools.readers.splits import own_data, repeats
 Y = np.arange(60) % 2
 X = np.random.default_rng(0).normal(size=(60, 3)).round(3).astype("f4")
 TABLE = pd.DataFrame(X.astype(float).round(3), columns=list("abc")).assign(label=Y)
+ROWS = TensorDataset(torch.tensor(X), torch.tensor(Y))
 CSV = TABLE.to_csv(index=False)
 
 
@@ -48,9 +51,6 @@ def images(*folders):
 
 
 def test_no_row_is_in_both_parts():
-    rows = TensorDataset(torch.tensor(X), torch.tensor(Y))
-    data, warnings = read(DataLoader(rows, 16, sampler=WeightedRandomSampler([1] * 60, 60)))
-    assert same(data, read((X, Y))[0]) and "sampler repeats rows" in warnings
     data, warnings = read([(X[:40], Y[:40]), (X[30:], Y[30:])])
     assert len(data.test) == 20 and "10 of the 30 test samples are repeats" in warnings
     data, warnings = read((X[np.arange(70) % 60], Y[np.arange(70) % 60]))
@@ -62,15 +62,15 @@ def test_features_with_few_values_keep_their_test_part():
     assert len(data.test) == 12 and "no verdict can be given" in warnings
 
 
-def test_loaders_with_samplers_of_their_own():
-    rows = TensorDataset(torch.tensor(X), torch.tensor(Y))
-    batches, unweighted = BatchSampler(range(50), 8, False), [1] * 50 + [0] * 10
+def test_a_loader_that_gives_the_same_rows_in_each_epoch_is_read_whole():
+    batches = BatchSampler(range(50), 8, False)
     for loader in (
-        DataLoader(rows, batch_sampler=batches),
-        DataLoader(rows, None, sampler=batches),
-        DataLoader(rows, 8, sampler=WeightedRandomSampler(unweighted, 99)),
+        DataLoader(ROWS, batch_sampler=batches),
+        DataLoader(ROWS, None, sampler=batches),
     ):
         assert same(read(loader)[0], read((X[:50], Y[:50]))[0])
+    shuffled = [read(DataLoader(ROWS, 7, True, drop_last=drop))[0] for drop in (True, False)]
+    assert same(*shuffled) and len(shuffled[0].train) + len(shuffled[0].test) == 60
 
 
 def test_what_only_looks_like_an_id_a_label_or_a_sample():
@@ -96,18 +96,51 @@ def test_classes_are_matched_by_name():
     assert "2 test samples have a class that training lacks" in read([test, train])[1]
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.randn(3), lambda: torch.tensor(np.random.rand(3))])
-def test_a_random_data_set_says_that_one_draw_was_kept(draw):
-    class Noisy(Dataset):
-        def __len__(self):
-            return 60
+class Noisy(Dataset):
+    """Only its last row is drawn afresh, by a generator that no seed of ours reaches."""
 
-        def __getitem__(self, i):
-            return torch.tensor(X[i]) + draw(), Y[i]
+    random = np.random.default_rng(0)
 
-    (first, warnings), (again, _) = read(Noisy()), read(Noisy())
-    assert "one draw was kept" in warnings and same(first, again)
-    assert read(DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 7, True))[1] == ""
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, i):
+        return X[i] + (i == 59) * self.random.random(3), Y[i]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return ((x + torch.randn(3), y) for x, y in ROWS)
+
+
+def mixed(rows):
+    x, y = default_collate(rows)
+    return x.lerp(x.flip(0), torch.rand(())), y
+
+
+VARYING = {
+    "weights": DataLoader(ROWS, 8, sampler=WeightedRandomSampler(1 + 9 * Y, 60)),
+    "a part": DataLoader(ROWS, 8, sampler=WeightedRandomSampler([1] * 60, 30, replacement=False)),
+    "a transform": Noisy(),
+    "a stream": Stream(),
+    "a collate function": DataLoader(ROWS, 8, collate_fn=mixed),
+}
+
+
+@pytest.mark.parametrize("name", VARYING)
+def test_training_data_that_varies_between_epochs_is_refused(name):
+    for data in (VARYING[name], [VARYING[name], (X + 9, Y)]):
+        with pytest.raises(
+            ValueError, match=r"other rows on each pass.*CrossEntropyLoss.*objective"
+        ):
+            read(data)
+    assert len(read([(X + 9, Y), VARYING[name]])[0].test) >= 30  # a test part is read once anyway
+
+
+def test_batches_of_the_loaders_own_making_are_refused():
+    by_class = [range(0, 60, 2), range(1, 60, 2)]
+    with pytest.raises(ValueError, match="its own batches"):
+        read(DataLoader(ROWS, batch_sampler=by_class))
 
 
 @pytest.mark.parametrize(("train", "test"), [("train", "valid"), ("Training", "Test"), ("p", "q")])
@@ -138,7 +171,19 @@ def test_columns_are_matched_by_name():
     TABLE[40:].rename(columns={"c": "d"}).to_csv("test.csv", index=False)
     with pytest.raises(ValueError, match=r"the test part \['a', 'b', 'd'\]"):
         read(("train.csv", "test.csv"))
-    assert "different indexes" in read((TABLE[list("abc")][::-1], TABLE["label"]))[1]
+
+
+def test_pandas_objects_are_paired_by_position_only_where_nothing_else_can_be_meant():
+    x, y = TABLE[list("abc")], TABLE["label"]
+    for pair in ((x[::-1], y), (x, y[::-1].to_frame()), (x[10:50], y[20:])):
+        with pytest.raises(ValueError, match=r"different indexes. Pass y.loc\[x.index\]"):
+            read(pair)
+    assert same(read((x[20:].reset_index(drop=True), y[20:]))[0], read((X[20:], Y[20:]))[0])
+
+
+def test_numbers_that_are_held_as_objects_keep_their_order():
+    y = np.arange(60) % 12
+    assert same(read((X, pd.Series(y, dtype=object)))[0], read((X, y))[0])
 
 
 def test_columns_match_in_any_case_and_by_position_where_they_have_no_names():

@@ -12,7 +12,6 @@ from stablib.engine.certificates.error import certified_error, certified_margins
 from stablib.engine.certificates.lipschitz import lipschitz_bound
 from stablib.engine.certificates.radius import certified_radius
 from stablib.engine.network.tracing import UnsupportedModel
-from stablib.engine.network.units import MixedUnits
 from stablib.engine.schedule import CutShort
 from stablib.engine.stability import Stability, measure_stability
 
@@ -20,7 +19,6 @@ __all__ = [
     "BoundaryDistance",
     "CutShort",
     "DoubtfulResult",
-    "MixedUnits",
     "Stability",
     "UnsupportedModel",
     "Variant",

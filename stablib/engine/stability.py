@@ -14,7 +14,7 @@ from stablib.engine.attacks.distance import BoundaryDistance, result_of
 from stablib.engine.attacks.witnesses import Witnesses
 from stablib.engine.certificates.radius import Radii
 from stablib.engine.network.classifier import Classifier, margins
-from stablib.engine.network.inputs import Box, gathered
+from stablib.engine.network.inputs import Box, box_in_words, gathered
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.schedule import scheduled
@@ -34,6 +34,7 @@ class Stability:
         reason: why there is no certificate, and so a lower bound of 0; None if there is one.
         search: the result of `boundary_distance`, with its check and its doubts.
         note: where a cheaper certificate stood in for the best one, and why.
+        box: the limits within which the distances were measured; None for all of space.
     """
 
     samples: pd.DataFrame
@@ -42,6 +43,7 @@ class Stability:
     reason: str | None = None
     search: BoundaryDistance | None = None
     note: str | None = None
+    box: Box = None
 
     @property
     def lower(self) -> float:
@@ -59,6 +61,11 @@ class Stability:
     @property
     def upper_stderr(self) -> float:
         return standard_error(self.samples["upper"])
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of correct predictions; None without labels."""
+        return float(self.samples["correct"].mean()) if "correct" in self.samples else None
 
     @property
     def not_found(self) -> int:
@@ -102,8 +109,10 @@ class Stability:
     def __repr__(self) -> str:
         text = (
             f"S(f) in [{self.lower:.4g} ± {self.lower_stderr:.2g}, "
-            f"{self.upper:.4g} ± {self.upper_stderr:.2g}] from {len(self.samples)} samples"
+            f"{self.upper:.4g} ± {self.upper_stderr:.2g}] from {len(self.samples)} samples, "
+            f"{box_in_words(self.box)}"
         )
+        text += "" if self.accuracy is None else f"; accuracy {self.accuracy:.1%}"
         text += self.search.remarks if self.search else ""
         text += f"; no boundary point found for {self.not_found}" if self.not_found else ""
         text += f"; {self.note}" if self.note else ""
@@ -138,7 +147,7 @@ def measure_stability(
     with scheduled(seconds) as schedule:
         x, y = gathered(x, y)
         setup = set_up(model, x, box, threshold, scale)
-        predicted, margin = _predictions(setup, setup.x, y)
+        predicted, margin = _predictions(setup, setup.x)
         truth = None if y is None else _true_labels(setup, y)
         above = Witnesses(setup, norm, effort, max_queries=max_queries, starts=starts)
         below = Radii.of(setup, method, norm)
@@ -152,7 +161,7 @@ def measure_stability(
         found = attack.found.cpu().numpy()
         beyond = pd.Series(predicted)
         if found.any():
-            beyond[found] = _predictions(setup, attack.points[attack.found].to(setup.x), y)[0]
+            beyond[found] = _predictions(setup, attack.points[attack.found].to(setup.x))[0]
     upper, lower, methods = attack.distance.double(), below.largest, tuple(below.by_method)
     reason, note = str(below.refusal) if below.refusal else None, below.note
     if (lower > upper).any():
@@ -166,10 +175,10 @@ def measure_stability(
     columns |= {"predicted": predicted, "boundary_class": beyond.where(found, -1)}
     columns |= {"margin": margin}
     columns |= {} if truth is None else {"label": truth, "correct": predicted == truth}
-    return Stability(pd.DataFrame(columns), attack.points, methods, reason, attack, note)
+    return Stability(pd.DataFrame(columns), attack.points, methods, reason, attack, note, setup.box)
 
 
-def _predictions(setup: Setup, x: Tensor, y: Any) -> tuple[np.ndarray, Any]:
+def _predictions(setup: Setup, x: Tensor) -> tuple[np.ndarray, Any]:
     """Return the labels, and their leads in score."""
     leads: Any = math.nan
     if setup.network:
@@ -177,7 +186,7 @@ def _predictions(setup: Setup, x: Tensor, y: Any) -> tuple[np.ndarray, Any]:
         leads = margins(scores, labels).double().cpu().numpy()
     if isinstance(setup.model, Classifier):
         return labels.cpu().numpy(), leads
-    return setup.model.predictions(x, y), leads
+    return setup.model.predictions(x), leads
 
 
 def _true_labels(setup: Setup, y: Any) -> np.ndarray:

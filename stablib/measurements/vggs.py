@@ -20,6 +20,8 @@ from stablib.training.data import Data, Split
 
 PERCENTILES = (1, 3, 5)
 PAPER_STEPS = 40  # of PGD in measurement
+# The paper's protocol holds for every network, also for one that has collapsed to a constant.
+_pgd = functools.partial(pgd, box=(0, 1), check_gradient=False)
 
 
 def gaps_and_norms(
@@ -73,7 +75,7 @@ def both_targets(model: nn.Module, data: Data, epsilon: float, points: int) -> R
         for target, labels in (("true", part.y), ("predicted", predicted)):
             attack: dict[str, Any] = {"steps": 20, "step_size": epsilon / 4, "random_start": False}
             with flushing_denormals():
-                moved = pgd(model, part.x, labels, epsilon=epsilon, **attack)
+                moved = _pgd(model, part.x, labels, epsilon=epsilon, **attack)
             row[f"{target}_target_{name}_error"] = _error(_margins(model, Split(moved, part.y)))
     return [row]
 
@@ -157,7 +159,7 @@ def attack_comparison(
     """Robust test error by the paper's PGD and by `robust_error`, on the same points."""
     test = data.test.head(points)
     worst = _attacked(model, data.test, points, epsilon, steps)
-    strong = robust_error(model, test.x, test.y, epsilon=epsilon)
+    strong = robust_error(model, test.x, test.y, epsilon=epsilon, box=(0, 1))
     return [{"points": len(test), "pgd": _error(worst), "strong": strong}]
 
 
@@ -168,7 +170,7 @@ def _attacked(
     """Return the first samples' margins under PGD. A run's measurements share one attack."""
     kept, part = _attacks(fingerprint(model), split.fingerprint, epsilon, steps), split.head(points)
     if not kept or len(kept[0]) < len(part):
-        moved = pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
+        moved = _pgd(model, part.x, part.y, epsilon=epsilon, step_size=epsilon / 4, steps=steps)
         kept[:] = [_margins(model, Split(moved, part.y)).minimum(_margins(model, part))]
     return kept[0][: len(part)].to(part.x.device)
 

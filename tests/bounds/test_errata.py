@@ -150,7 +150,8 @@ def test_attacked_margins():
     # PGD follows the gradient away from a narrow dip, so its margin is too large for Corollary 8.
     model = nn.Sequential(linear([[1], [1]], [1, -0.55]), nn.ReLU(), linear([[1, -100], [0, 0]]))
     x, y = torch.tensor([[0.5]]), torch.tensor([0])
-    point = stablib.pgd(model, x, y, epsilon=0.1, step_size=0.02, steps=20, random_start=False)
+    attack = {"epsilon": 0.1, "step_size": 0.02, "steps": 20, "random_start": False}
+    point = stablib.pgd(model, x, y, box=(0, 1), **attack)
     assert model(point)[0, 0] > 1 and model(x + 0.1)[0, 0] < 0
 
 
@@ -158,5 +159,5 @@ def test_predicted_target():
     # The model is wrong on its one sample, and an attack on what it predicts puts it right.
     model, x, y = linear([[1], [-1]], [-0.5, 0.5]), torch.tensor([[0.55]]), torch.tensor([1])
     attack = {"epsilon": 0.1, "step_size": 0.02, "steps": 20, "random_start": False}
-    assert model(stablib.pgd(model, x, model(x).argmax(1), **attack)).argmax(1) == y
-    assert model(stablib.pgd(model, x, y, **attack)).argmax(1) != y
+    assert model(stablib.pgd(model, x, model(x).argmax(1), box=(0, 1), **attack)).argmax(1) == y
+    assert model(stablib.pgd(model, x, y, box=(0, 1), **attack)).argmax(1) != y

@@ -70,11 +70,12 @@ def test_a_bare_number_warns_that_it_was_cut_short(problem):
     with pytest.warns(stablib.CutShort, match="radii"):
         assert not stablib.certified_radius(model, x, seconds=0.002).any()
     with pytest.warns(stablib.CutShort, match="too low"):
-        assert stablib.robust_error(*given, epsilon=0.5, seconds=0.002) == 0
+        assert stablib.robust_error(*given, epsilon=0.5, box=(0, 1), seconds=0.002) == 0
     with pytest.warns(stablib.CutShort, match="too high"):
-        assert stablib.certified_error(*given, epsilon=1e-6, seconds=0.002) == 1
+        assert stablib.certified_error(*given, epsilon=1e-6, box=(0, 1), seconds=0.002) == 1
     for bound, epsilon in ((stablib.robust_error, 0.5), (stablib.certified_error, 1e-3)):
-        assert bound(*given, epsilon=epsilon, seconds=30) == bound(*given, epsilon=epsilon)
+        threat = {"epsilon": epsilon, "box": (0, 1)}
+        assert bound(*given, seconds=30, **threat) == bound(*given, **threat)
 
 
 def test_a_function_keeps_to_the_time_too(ticks):

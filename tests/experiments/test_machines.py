@@ -172,7 +172,7 @@ def test_a_recurrent_layer_is_put_in_the_mode_that_cudnn_can_differentiate():
             assert self.lstm.training or not x.requires_grad
             return self.lstm(x)[0][:, -1]
 
-    x = torch.rand(3, 4, 2)
+    x = torch.randn(3, 4, 2)
     assert (stablib.pgd(Recurrent(), x, [0] * 3, epsilon=0.1, step_size=0.1, steps=1) != x).any()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stablib.engine.attacks.witnesses import Witnesses
 from stablib.engine.network.classifier import Classifier
-from stablib.engine.network.inputs import Box
+from stablib.engine.network.inputs import Box, box_in_words
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.oracle import Oracle
 from stablib.engine.network.setup import Setup, set_up
@@ -32,7 +32,8 @@ class BoundaryDistance:
         cut_short: what `seconds` or Ctrl-C left undone; None if nothing.
         is_unfinished: some row did not get the search at the effort that was asked for.
         moves: for rows of features, a table of each one's change, in its own units.
-        units: what `scale` gave each feature; None without it.
+        units: what `scale` gave each feature; None where every unit is 1.
+        box: the limits within which the search stayed; None for all of space.
     """
 
     distance: Tensor
@@ -45,6 +46,7 @@ class BoundaryDistance:
     is_unfinished: bool = False
     moves: pd.DataFrame | None = None
     units: Tensor | None = None
+    box: Box = None
 
     @property
     def features(self) -> pd.Series:
@@ -72,7 +74,8 @@ class BoundaryDistance:
     def __repr__(self) -> str:
         found, mean = int(self.found.sum()), float(self.distance[self.found].mean())
         bound = f"Mean distance ≤ {mean:.4g}" if found else "A boundary point was found"
-        return f"{bound} on {found} of {len(self.found)} samples{self.remarks}"
+        where = box_in_words(self.box)
+        return f"{bound} on {found} of {len(self.found)} samples, {where}{self.remarks}"
 
 
 @isolated
@@ -105,6 +108,7 @@ def boundary_distance(
             beyond `effort`. Without it the result repeats exactly.
         scale: the features' units, so that a move d has the length of d / scale: numbers that fit
             a sample, a dict by column name, or "std". A feature whose unit is 0 stays where it is.
+            It must be given where the features' spreads differ over tenfold, pixels aside.
 
     Returns:
         Distances, points (in the model's float type) and a mask of successes, on x's device.
@@ -134,6 +138,7 @@ def result_of(upper: Witnesses, schedule: Schedule) -> BoundaryDistance:
         is_unfinished=not upper.is_searched,
         moves=moves,
         units=setup.units,
+        box=setup.box,
     )
 
 

@@ -15,13 +15,23 @@ from stablib.engine.attacks.distance import witnesses
 from stablib.engine.attacks.projection import check_norm
 from stablib.engine.network.classifier import Scores, margins, rival_scores
 from stablib.engine.network.gradients import (
+    Gradients,
     gradient_doubts,
     gradients_for,
     input_gradient,
     score_gap,
+    vanishing_share,
 )
 from stablib.engine.network.graph import Chain
-from stablib.engine.network.inputs import Box, batch_size, batches, checked_box, gathered, held
+from stablib.engine.network.inputs import (
+    Box,
+    BoxOrAuto,
+    batch_size,
+    batches,
+    checked_box,
+    gathered,
+    held,
+)
 from stablib.engine.network.isolation import compiling, isolated
 from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.network.surrogates import through_steps
@@ -31,6 +41,7 @@ from stablib.engine.schedule import Schedule, Step, check_time, scheduled
 SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
 _CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
 _SHARP = 0.3  # the last share of a descent, which follows the true slopes
+_FEW_VANISHING = 0.05  # share of rows without a gradient, which a small ReLU network may well have
 Loss = Callable[[Scores, Tensor, Tensor], Tensor]
 
 
@@ -97,19 +108,23 @@ def pgd(
     step_size: float,
     steps: int,
     norm: str = "linf",
-    box: Box = (0, 1),
+    box: BoxOrAuto = "auto",
     random_start: bool = True,
     seed: int = 0,
     compiled: bool = False,
     threshold: float | None = None,
     scale: Any = None,
+    check_gradient: bool = True,
 ) -> Tensor:
     """Projected gradient ascent on the cross-entropy (Madry et al.), in evaluation mode.
 
     Args:
         epsilon: the radius of the ball around each row of x, in `norm` ("linf" or "l2").
-        box, threshold, scale: as in `boundary_distance`.
+        box: as in `robust_error`.
+        threshold, scale: as in `boundary_distance`.
         compiled: run the steps through `torch.compile`, with graph capture on CUDA.
+        check_gradient: refuse a model whose gradient is 0 or masked. Turn it off only where the
+            steps themselves are wanted, as in training or in following a published protocol.
 
     Returns:
         The last iterate for each row, with the shape, type and device of x.
@@ -117,12 +132,19 @@ def pgd(
     if steps < 0 or not 0 <= step_size < math.inf:
         raise ValueError(f"steps and step_size must be at least 0, not {steps} and {step_size}")
     x, y = gathered(x, y)
-    threat, setup = Threat(epsilon, norm, box), set_up(model, x, box, threshold, scale)
+    threat, setup = Threat(epsilon, norm), set_up(model, x, box, threshold, scale)
     classifier, inputs, labels = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
     threat = threat.on(setup.searched, inputs.shape[1:])
     scores = classifier.fast_scores(inputs)
-    if not isinstance(scores, Chain) and gradients_for(classifier, inputs).steps:
-        scores = functools.partial(through_steps, scores)
+    if check_gradient or not isinstance(scores, Chain):
+        gradients = gradients_for(classifier, inputs)
+        if check_gradient and not _can_be_followed(gradients, inputs):
+            raise ValueError(
+                "the model's gradient is 0 or masked, so PGD would leave standing rows that can be "
+                "broken. Use robust_error, which does not rely on that gradient."
+            )
+        if gradients.steps and not isinstance(scores, Chain):
+            scores = functools.partial(through_steps, scores)
     generator = torch.Generator(inputs.device).manual_seed(seed) if random_start else None
     attack = functools.partial(
         ascend, step_size=step_size, steps=steps, generator=generator, compiled=compiled
@@ -135,8 +157,12 @@ def pgd(
             inputs,
             generator,
         )
-    points = points if scale is None else setup.moved_as(points)
+    points = points if setup.units is None else setup.moved_as(points)
     return points.to(x) if isinstance(x, Tensor) else points
+
+
+def _can_be_followed(gradients: Gradients, x: Tensor) -> bool:
+    return not gradients.masked and vanishing_share(gradients, x) <= _FEW_VANISHING
 
 
 def ascend(
@@ -189,6 +215,7 @@ class _Effort(NamedTuple):
 _USUAL_EFFORT = _Effort(steps=30, targets=9, restarts=2, seed=0)
 
 
+@isolated
 def robust_error(
     model: nn.Module,
     x: Any,
@@ -196,7 +223,7 @@ def robust_error(
     *,
     epsilon: float,
     norm: str = "linf",
-    box: Box = (0, 1),
+    box: BoxOrAuto = "auto",
     steps: int = 30,
     targets: int = 9,
     restarts: int = 2,
@@ -213,62 +240,51 @@ def robust_error(
 
     Args:
         seconds: the most time to take. Every row's nearest rival is attacked first.
-        box, threshold, scale: as in `boundary_distance`.
+        box: (low, high), as numbers or for each feature; None allows all of space. "auto" is
+            [0, 1] for images and None for other rows, but those within [0, 1] must be given one.
+        threshold, scale: as in `boundary_distance`.
 
     Warns:
         DoubtfulResult: if the model's gradient is masked, or vanishes on rows that survived.
-        CutShort: if `seconds` or Ctrl-C left some attacks untried.
+        CutShort: if `seconds` left some attacks untried.
     """
     if min(steps, targets, restarts) < 1:
         raise ValueError("steps, targets and restarts must each be at least 1")
-    threat, effort = Threat(epsilon, norm, box), _Effort(steps, targets, restarts, seed)
-    reading = {"threshold": threshold, "scale": scale}
-    broken = least_margins(model, x, y, threat, effort=effort, seconds=seconds, **reading) <= 0
+    x, y = gathered(x, y)
+    threat, effort = Threat(epsilon, norm), _Effort(steps, targets, restarts, seed)
+    with scheduled(seconds, keeps_partial=False) as schedule:
+        setup = set_up(model, x, box, threshold, scale)
+        broken = _least_margins(setup, y, threat, effort, schedule) <= 0
     return int(broken.sum()) / len(broken)
 
 
+@isolated
 def least_margins(
     model: nn.Module,
     x: Any,
     y: Any,
     threat: Threat,
     *,
-    effort: _Effort = _USUAL_EFFORT,
     seconds: float | None = None,
-    **reading: Any,
+    threshold: float | None = None,
+    scale: Any = None,
 ) -> Tensor:
-    """Return the least margin found for each row: positive unless `robust_error` counts the row.
-
-    `reading` holds its `threshold` and `scale`.
-    """
-    with scheduled(seconds) as schedule:
-        x, y = gathered(x, y)
-        read = functools.partial(set_up, x=x, box=threat.box, **reading)
-        least, doubts = _robust_error(model, read, y, threat, effort=effort, schedule=schedule)
-    schedule.warn_if_cut_short("the robust error may be too low")
-    for doubt in doubts:
-        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=3)
-    return least
+    """Return the least margin found for each row: positive unless `robust_error` counts the row."""
+    with scheduled(seconds, keeps_partial=False) as schedule:
+        setup = set_up(model, x, threat.box, threshold, scale)
+        return _least_margins(setup, y, threat, _USUAL_EFFORT, schedule)
 
 
-@isolated
-def _robust_error(
-    model: Any,
-    read: Callable[[Any], Setup],
-    y: Any,
-    threat: Threat,
-    *,
-    effort: _Effort,
-    schedule: Schedule,
-) -> tuple[Tensor, list[str]]:
-    setup = read(model)
+def _least_margins(
+    setup: Setup, y: Any, threat: Threat, effort: _Effort, schedule: Schedule
+) -> Tensor:
     classifier, x, y = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
     gradients = functools.cache(lambda: gradients_for(classifier, x))
     generator = torch.Generator(x.device).manual_seed(effort.seed)
     threat, flat = threat.on(setup.searched), x.flatten(1)
     clean_scores, predicted = classifier.scores_and_labels(x)
     rivals = rival_scores(clean_scores, y).topk(min(effort.targets, classifier.classes - 1)).indices
-    least, doubts = _signed_margins(clean_scores, predicted, y), list[str]()
+    least = _signed_margins(clean_scores, predicted, y)
 
     def attacked(target: Tensor, rows: Tensor) -> Tensor:
         clean_gap, i = score_gap(lambda _: clean_scores, y, target, x), rows
@@ -304,11 +320,15 @@ def _robust_error(
             yield step(f"the attack on rival {k}", functools.partial(attacked, target))
         if gradients().masked:
             yield step("the search by labels", by_labels)
-        is_moot = (least <= 0).all() or not threat.epsilon
-        doubts[:] = [] if is_moot else gradient_doubts(gradients(), x[least > 0])
+        if (least > 0).any() and threat.epsilon:
+            doubts.extend(gradient_doubts(gradients(), x[least > 0]))
 
+    doubts: list[str] = []
     schedule.run(steps(), widths=lambda: (least > 0).double())
-    return least, doubts
+    schedule.warn_if_cut_short("the robust error may be too low", stacklevel=5)
+    for doubt in doubts:
+        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=4)
+    return least
 
 
 def _signed_margins(scores: Tensor, predicted: Tensor, y: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,6 @@ _LEAST_CHECKED, _MOST_CHECKED, _ROWS_FOR_A_CHECK = 2, 8, 250
 _ROUGH_QUERIES = 200
 # With so few features, starts often end at different boundaries, and further ones cost little.
 _TINY, _TINY_RESTARTS = 32, 5
-Searcher = Callable[[Tensor, str], Tensor]  # from row numbers and an effort, to flat points
 
 
 class Witnesses:

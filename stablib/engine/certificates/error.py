@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from stablib.engine.certificates.tuning.budget import Costs
 from stablib.engine.certificates.tuning.semidefinite import ROUNDS, Round, is_relaxable
 from stablib.engine.certificates.tuning.work import PER_SECOND, POINT_BUDGET, row_costs
 from stablib.engine.network.classifier import prepare
-from stablib.engine.network.inputs import Box, batch_size, gathered
+from stablib.engine.network.inputs import BoxOrAuto, batch_size, gathered
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.progress import say
@@ -34,6 +34,7 @@ _RELAXED_CUBE = 5  # full trials in a ball, which the semidefinite bound costs o
 _ATTACK_STEPS = 15  # enough to break most rows that can be broken
 
 
+@isolated
 def certified_error(
     model: nn.Module,
     x: Any,
@@ -41,7 +42,7 @@ def certified_error(
     *,
     epsilon: float,
     norm: str = "linf",
-    box: Box = (0, 1),
+    box: BoxOrAuto = "auto",
     effort: str = "default",
     threshold: float | None = None,
     seconds: float | None = None,
@@ -56,19 +57,28 @@ def certified_error(
             and "high" go on to cases and, for ReLUs, to the semidefinite bound. In l2, only "high"
             has that bound.
         seconds: the time to take. Spare time goes beyond `effort`.
-        box, threshold, scale: as in `boundary_distance`.
+        box, threshold, scale: as in `robust_error`.
 
     Raises:
         UnsupportedModel: naming an operation for which no sound bound is known.
 
     Warns:
-        CutShort: if `seconds` or Ctrl-C left some row with less than its `effort`.
+        CutShort: if `seconds` left some row with less than its `effort`.
     """
     if effort not in EFFORTS:
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
-    threat, reading = Threat(epsilon, norm, box), {"threshold": threshold, "scale": scale}
-    is_safe = safe_rows(model, x, y, threat, effort=effort, seconds=seconds, **reading)
+    threat, (x, y) = Threat(epsilon, norm), gathered(x, y)
+    with scheduled(seconds, keeps_partial=False) as schedule:
+        setup = set_up(model, x, box, threshold, scale)
+        is_safe = _Safety(setup, y, threat).proven(schedule, effort).is_safe
     return int((~is_safe).sum()) / len(is_safe)
+
+
+class Proven(NamedTuple):
+    """Masks of the rows."""
+
+    is_safe: Tensor
+    is_tried: Tensor  # it is settled, or a local proof has been through with it
 
 
 @isolated
@@ -80,15 +90,13 @@ def safe_rows(
     *,
     effort: str = "default",
     seconds: float | None = None,
-    **reading: Any,
-) -> Tensor:
-    """Mark the rows that `certified_error` proves. `reading` holds its `threshold` and `scale`."""
-    with scheduled(seconds) as schedule:
-        x, y = gathered(x, y)
-        safety = _Safety(set_up(model, x, threat.box, **reading), y, threat)
-        schedule.run(safety.steps(schedule, effort), widths=safety.is_open.double)
-    schedule.warn_if_cut_short("the certified error may be far too high", stacklevel=5)
-    return safety.is_safe
+    threshold: float | None = None,
+    scale: Any = None,
+) -> Proven:
+    """Mark the rows that `certified_error` proves, and those that it reached at all."""
+    with scheduled(seconds, keeps_partial=False) as schedule:
+        setup = set_up(model, x, threat.box, threshold, scale)
+        return _Safety(setup, y, threat).proven(schedule, effort)
 
 
 class _Safety:
@@ -97,7 +105,12 @@ class _Safety:
     def __init__(self, setup: Setup, y: Any, threat: Threat) -> None:
         self.setup, self.threat, self.labels = setup, threat, setup.class_numbers(y)
         self.is_open = setup.classifier.labels(setup.x) == self.labels
-        self.is_safe = torch.zeros_like(self.is_open)
+        self.is_safe, self.is_tried = torch.zeros_like(self.is_open), torch.zeros_like(self.is_open)
+
+    def proven(self, schedule: Schedule, effort: str) -> Proven:
+        schedule.run(self.steps(schedule, effort), widths=self.is_open.double)
+        schedule.warn_if_cut_short("the certified error may be far too high", stacklevel=5)
+        return Proven(self.is_safe, self.is_tried | ~self.is_open)
 
     @functools.cached_property
     def proof(self) -> Proof:
@@ -162,6 +175,7 @@ class _Safety:
             leads = points.gaps * (1 - ROUNDING)
             is_safe = proven_by_cases(bounds, leads, min(most_cases, int(for_cases / each_case)))
             self._keep(rows, is_safe)
+            self.is_tried[rows] = True
             if tuning and not is_safe.all():
                 for i in (~is_safe).nonzero()[:, 0].split(self.proof.ball_size):
                     is_safe[i] = proven_by_relaxing(bounds.taken(i), leads[i], tuning, budget)[0]
@@ -177,6 +191,7 @@ class _Safety:
             needed = self.proof.x.new_full((len(rows),), radius)
             setting = ROUNDING * needed, budget, False, needed
             in_balls(proof, lambda opened: ball.try_radius(opened, *setting, effort=effort), needed)
+            self.is_tried[rows] = True
             return proof.radius >= needed
 
         return self._step("the local bound", work, self.proof.ball_size)
@@ -189,15 +204,16 @@ def certified_margins(
     y: Any = None,
     *,
     epsilon: float,
-    box: Box = (0, 1),
+    box: BoxOrAuto = "auto",
     threshold: float | None = None,
     scale: Any = None,
 ) -> Tensor:
     """Bound from below each row's lead of class y, within epsilon in l-infinity.
 
     It is CROWN's. Where that would take over a minute a row, the later layers get intervals.
+    The arguments are as in `robust_error`.
     """
-    threat, (x, y) = Threat(epsilon, "linf", box), gathered(x, y)
+    threat, (x, y) = Threat(epsilon, "linf"), gathered(x, y)
     setup = set_up(model, x, box, threshold, scale)
     proof = _Safety(setup, y, threat).proof
 

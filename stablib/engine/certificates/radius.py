@@ -70,9 +70,9 @@ def certified_radius(
         UnsupportedModel: naming an operation for which no sound bound is known.
 
     Warns:
-        CutShort: if `seconds` or Ctrl-C left some row with less than it would get otherwise.
+        CutShort: if `seconds` left some row with less than it would get otherwise.
     """
-    with scheduled(seconds) as schedule:
+    with scheduled(seconds, keeps_partial=False) as schedule:
         setup = set_up(model, x, box, threshold, scale)
         _ = setup.classifier  # a function is refused here
         lower = Radii.of(setup, method, norm)

@@ -122,7 +122,8 @@ def prepare(
     Without `labelled`, only the scores will be used, so a single output needs no threshold.
     """
     model = frozen_copy(model)
-    x = checked_inputs(x, box)
+    has_embedding = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
+    x = checked_inputs(x, box, has_embedding)
     like = next((t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), x)
     x = x.to(
         like.device if has_float64(like.device) else "cpu",

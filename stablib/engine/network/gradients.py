@@ -23,6 +23,7 @@ from stablib.engine.schedule import check_time
 
 MANY_FEATURES = 2**15  # from here on, a single pass takes a noticeable time
 _SHORT_LINE = 0.01
+_TRIED_ROWS = 200
 SHALLOW = 4  # layers of activations
 # Shares of a gap's change that its gradient does not explain. Ordinary networks leave about 0.02.
 _STEPS_MATTER, _MASKED = 0.15, 0.3
@@ -195,14 +196,17 @@ def gradient_doubts(gradients: Gradients, x: Tensor) -> list[str]:
         return [f"the gradient is masked by {steps}, so the attack followed a smooth surrogate"]
     if gradients.masked:
         return ["the gradient is masked or vanishes, so the attack also searched by labels alone"]
-    x = x[:200].flatten(1)
+    share, count = vanishing_share(gradients, x), min(len(x), _TRIED_ROWS)
+    return [f"the gradient vanishes on {share:.1%} of the first {count} samples"] if share else []
+
+
+def vanishing_share(gradients: Gradients, x: Tensor) -> float:
+    """Return the share of the first rows on which the lead over the best rival has no gradient."""
+    x = x[:_TRIED_ROWS].flatten(1)
     scores = gradients.scores(x)
     labels = scores.argmax(1)
     gradient = gradients.gap(x, labels, rival_scores(scores, labels).argmax(1))[1]
-    share = float((~gradient.any(1)).float().mean())
-    if share == 0:
-        return []
-    return [f"the gradient vanishes on {share:.1%} of the first {len(x)} samples"]
+    return float((~gradient.any(1)).float().mean())
 
 
 def _unexplained(gradients: AutogradGradients, x: Tensor, points: int = 24) -> float:

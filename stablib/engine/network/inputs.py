@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, SequentialSampler
@@ -12,7 +13,9 @@ from torch.utils.data import DataLoader, Dataset, SequentialSampler
 from stablib.engine.schedule import check_time
 
 Box = tuple[Any, Any] | None  # (low, high): two numbers, or a limit for each feature
+BoxOrAuto = Box | Literal["auto"]
 
+_CHANNELS = (1, 3, 4)  # of an image: grey, colour, and colour with opacity
 BATCH_VALUES = 2**19  # input values per batch on a CPU, where small batches stay in the cache
 JOIN = (
     "For a model with several inputs, join them with torch.cat([a.flatten(1), b.flatten(1)], 1), "
@@ -21,7 +24,10 @@ JOIN = (
 
 
 def gathered(x: Any, y: Any = None) -> tuple[Any, Any]:
-    """Read the rows and labels of a Dataset or DataLoader, once. Anything else passes through."""
+    """Read the rows and labels of a Dataset or DataLoader, once. Pair pandas objects by index."""
+    if isinstance(x, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
+        is_reordered = len(x) == len(y) and y.index.is_unique and set(x.index) == set(y.index)
+        return x, y.loc[x.index] if is_reordered else y
     if not isinstance(x, Dataset | DataLoader):
         return x, y
     loader = x if isinstance(x, DataLoader) else DataLoader(x, batch_size=256)
@@ -36,13 +42,24 @@ def gathered(x: Any, y: Any = None) -> tuple[Any, Any]:
 
 def as_tensor(values: Any, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach().to(dtype)
-    # NumPy's copy straightens negative strides, and reads tables.
-    values = np.array(values) if hasattr(values, "__array__") else values
+        return values.detach().to_dense().to(dtype)
+    values = values.toarray() if hasattr(values, "toarray") else values  # a sparse matrix
+    if hasattr(values, "__array__"):
+        values = np.array(values)  # the copy straightens negative strides, and reads tables
+        if values.dtype == object:  # as pandas' nullable types arrive
+            values = np.where(pd.isna(values), math.nan, values).astype(float)
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
-def checked_inputs(x: Any, box: Box) -> Tensor:
+def are_images(x: Tensor) -> bool:
+    """Say whether x has the shape of a batch of images, with their channels first or last."""
+    if x.ndim != 4:
+        return False
+    _, first, middle, last = x.shape
+    return middle > 1 and ((first in _CHANNELS and last > 1) or (last in _CHANNELS and first > 1))
+
+
+def checked_inputs(x: Any, box: Box, has_embedding: bool = False) -> Tensor:
     if isinstance(x, tuple | list) and len({np.shape(part) for part in x}) > 1:
         raise ValueError(f"the parts of x differ in shape; it must be one array. {JOIN}")
     if isinstance(x, Mapping) or (isinstance(x, tuple | list) and x and isinstance(x[0], Tensor)):
@@ -53,6 +70,11 @@ def checked_inputs(x: Any, box: Box) -> Tensor:
             f"x has shape {tuple(x.shape)}, so it is empty or has no rows of features. "
             "Pass at least one sample, with samples along the first axis."
         )
+    if has_embedding and not are_images(x) and torch.equal(x, x.long().to(x)):
+        raise ValueError(
+            "x holds token numbers for an nn.Embedding, and tokens have no distance. Measure after "
+            "the embedding: pass its output as x, and the layers that follow it as the model."
+        )
     if not x.is_floating_point():
         raise ValueError(f"x holds {x.dtype}. Convert it to floats, scaled as in training.")
     low, high = (float(value) for value in x.aminmax())
@@ -61,6 +83,26 @@ def checked_inputs(x: Any, box: Box) -> Tensor:
         raise ValueError(f"row {row} of x holds NaN or infinity. Drop or repair that row.")
     checked_box(box, x)
     return x.clone() if x.is_inference() else x
+
+
+def assumed_box(x: Tensor) -> Box:
+    """Return the box that "auto" stands for. One that is too small would give false proofs."""
+    if are_images(x):
+        return 0.0, 1.0
+    if x.min() >= 0 and x.max() <= 1:
+        raise ValueError(
+            "x lies within [0, 1] but is not shaped as images, so it is not clear whether an "
+            "attack may leave that range. Pass box=(0, 1) if it may not, or box=None if it may."
+        )
+    return None
+
+
+def box_in_words(box: Box) -> str:
+    if box is None:
+        return "with no box"
+    if isinstance(box[0], Tensor):
+        return "in a box with limits for each feature"
+    return f"in the box [{box[0]:g}, {box[1]:g}]"
 
 
 def checked_box(box: Box, x: Tensor) -> Box:

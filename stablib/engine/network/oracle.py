@@ -22,6 +22,7 @@ from stablib.engine.network.inputs import (
 from stablib.engine.network.outputs import SETTLE, far_and_near, threshold_from
 
 Function = Callable[[np.ndarray], Any]
+_LEAST_AGREEMENT = 0.75  # of scores with `predict`, which may break ties in its own way
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,6 @@ class Oracle:
         """The classes of the estimator whose method this is, in the order of its scores."""
         names = getattr(getattr(self.function, "__self__", None), "classes_", None)
         return names if isinstance(names, np.ndarray) else None
-
-    def names_for(self, y: Any) -> np.ndarray | None:
-        """Return `names` if the labels y are among them. Otherwise they must be places."""
-        if self.names is None or y is None:
-            return self.names
-        return self.names if set(np.ravel(y).tolist()) <= set(self.names.tolist()) else None
 
     def as_batch(self, rows: np.ndarray) -> Any:
         return rows if self.columns is None else pd.DataFrame(rows, columns=list(self.columns))
@@ -76,9 +71,9 @@ class Oracle:
             raise ValueError(f"the function seemed to return labels, and now a fraction. {SETTLE}")
         return output
 
-    def predictions(self, x: Tensor, y: Any) -> np.ndarray:
-        """Return `classes`, with an estimator's places turned into its labels if y has those."""
-        classes, names = self.classes(x), self.names_for(y)
+    def predictions(self, x: Tensor) -> np.ndarray:
+        """Return `classes`, with an estimator's places turned into its labels."""
+        classes, names = self.classes(x), self.names
         if names is None or (self.threshold is None and self.outputs(x[:1]).ndim == 1):
             return classes
         return names[classes]
@@ -87,9 +82,9 @@ class Oracle:
         """Check that y is comparable with `predictions`, and return it."""
         output, y = self.outputs(x[:1]), np.asarray(y.cpu() if isinstance(y, Tensor) else y)
         numbered = output.ndim == 2 or self.threshold is not None
-        if self.names_for(y) is not None:
-            numbered, output = False, y
-        if (y.dtype.kind in "biuf") != (numbered or output.dtype.kind in "biuf"):
+        if self.names is not None:  # a label that is not among them is one that it gets wrong
+            numbered, output = False, self.names
+        if _are_numbers(y) != (numbered or _are_numbers(output)):
             raise ValueError("y and the function's labels must both be numbers, or both be names")
         if numbered:
             return checked_labels(y, x, max(2, output[0].size)).numpy()
@@ -126,7 +121,7 @@ def prepare_function(
             raise
         oracle = replace(oracle, columns=columns)  # it may wrap a pipeline that picks by name
         first = oracle.outputs(x[:64])
-    if oracle.names is not None and first.ndim == 2 and first.shape[1] != len(oracle.names):
+    if oracle.names is not None and first.ndim == 2 and not _scores_classes(oracle, x[:64], first):
         raise ValueError("the estimator's scores are not one for each class; pass its predict")
     if first.ndim == 2 and threshold:
         raise ValueError(f"threshold is for one output, and the function has {first.shape[1]}")
@@ -140,6 +135,26 @@ def prepare_function(
             "the function labels the same samples differently; turn off its randomness"
         )
     return oracle, x
+
+
+def _scores_classes(oracle: Oracle, x: Tensor, scores: np.ndarray) -> bool:
+    """Say whether an estimator's scores are one for each class, and not for each pair of them."""
+    method: Any = oracle.function
+    estimator, names = method.__self__, oracle.names
+    if names is None or scores.shape[1] != len(names):
+        return False
+    if method.__name__ != "decision_function":
+        return True
+    # Three classes make three pairs. A search over settings may hide the one that asks for pairs.
+    settings = estimator.get_params() if hasattr(estimator, "get_params") else {}
+    if any(k.endswith("decision_function_shape") and v == "ovo" for k, v in settings.items()):
+        return False
+    said = estimator.predict(oracle.as_batch(x.clone().numpy()))
+    return bool(np.mean(names[scores.argmax(1)] == said) >= _LEAST_AGREEMENT)
+
+
+def _are_numbers(labels: np.ndarray) -> bool:
+    return np.array(labels.ravel().tolist()).dtype.kind in "biuf"  # also behind the type `object`
 
 
 def _is_score(outputs: np.ndarray) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,15 @@ from torch import Tensor, nn
 
 from stablib.engine.network.classifier import Classifier, prepare
 from stablib.engine.network.estimators import network_of
-from stablib.engine.network.inputs import Box, checked_box, checked_labels, clipped, gathered
+from stablib.engine.network.inputs import (
+    Box,
+    BoxOrAuto,
+    assumed_box,
+    checked_box,
+    checked_labels,
+    clipped,
+    gathered,
+)
 from stablib.engine.network.oracle import Oracle, prepare_function
 from stablib.engine.network.units import InUnits, checked_units
 
@@ -49,8 +57,14 @@ class Setup:
 
     def class_numbers(self, y: Any) -> Tensor:
         """Return the true labels as places among the network's scores."""
-        if isinstance(self.model, Oracle) and (names := self.model.names_for(y)) is not None:
-            y = (np.asarray(y).reshape(-1, 1) == names).argmax(1)
+        if isinstance(self.model, Oracle) and self.model.names is not None and y is not None:
+            names, y = self.model.names.tolist(), self.model.true_labels(self.x, y).tolist()
+            if unknown := [label for label in dict.fromkeys(y) if label not in names]:
+                raise ValueError(
+                    f"y holds {unknown[:10]}, but the estimator's classes are {names}. Pass labels "
+                    "as it was fitted on them, and leave out the rows of classes that it never saw."
+                )
+            y = [names.index(label) for label in y]
         return checked_labels(y, self.x, self.classifier.classes)
 
     @functools.cached_property
@@ -95,7 +109,7 @@ class Setup:
         return best
 
 
-def set_up(model: Any, x: Any, box: Box, threshold: float | None, scale: Any = None) -> Setup:
+def set_up(model: Any, x: Any, box: BoxOrAuto, threshold: float | None, scale: Any = None) -> Setup:
     """Check a call's arguments. The model is a module, an estimator, or a function of batches."""
     x = gathered(x)[0]
     columns = tuple(x.columns) if isinstance(x, pd.DataFrame) else None
@@ -107,17 +121,20 @@ def set_up(model: Any, x: Any, box: Box, threshold: float | None, scale: Any = N
     if columns and x.dtypes.nunique() > 1:
         x = x.astype(float)
     subject: Classifier | Oracle
+    given = None if isinstance(box, str) and box == "auto" else cast(Box, box)
     if isinstance(model, nn.Module):
-        subject, x = prepare(model, x, box, threshold)
+        subject, x = prepare(model, x, given, threshold)
         network: Classifier | None = subject
     else:
         function = model if callable(model) else getattr(model, "predict", model)
-        subject, x = prepare_function(function, x, box, threshold, columns)
+        subject, x = prepare_function(function, x, given, threshold, columns)
         network = None if threshold is not None else _copy_of(subject, x)
         x = x.double() if network else x
-    return Setup(
-        subject, x, checked_box(box, x), network, checked_units(scale, x, columns), columns
-    )
+    units = checked_units(scale, x, columns)
+    if units is not None and units.eq(1).all():  # the features' own, which need no conversion
+        units = None
+    limits = checked_box(given if given is box else assumed_box(x), x)
+    return Setup(subject, x, limits, network, units, columns)
 
 
 def _copy_of(oracle: Oracle, x: Tensor) -> Classifier | None:

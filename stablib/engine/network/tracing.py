@@ -16,12 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stablib.engine.network.graph import Graph, Node, simplified
-from stablib.engine.network.layers import Activation, Dense, Reshape, per_axis
+from stablib.engine.network.layers import Activation, Dense, Reshape
 from stablib.engine.network.rules import COPIES, PICKS, RESHAPES, Call, layers_for, tensors_in
 from stablib.engine.network.rules import UnsupportedModel as UnsupportedModel
 from stablib.engine.schedule import check_time
 
-pair = per_axis
 HEADS = {"softmax", "log_softmax", "sigmoid"}
 METADATA = {
     *("size", "shape", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "sym_size"),
@@ -195,6 +194,11 @@ class _Beneath(TorchDispatchMode):
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self.recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and skipping Dynamo would import it, which takes seconds."""
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, name = self.recorder, operation_name(func)

@@ -1,6 +1,6 @@
 """Features with units of their own. A move d then has the length of d / units."""
 
-import warnings
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,14 +10,9 @@ from torch import Tensor, nn
 
 from stablib.engine.network.inputs import as_tensor
 
-REMEDY = "Pass scale='std' or each feature's unit, or scale=1 if that is meant"
-_UNEVEN = 100  # times, between the widest and the narrowest range of a feature
-_FEWEST_ROWS = 4  # from which the ranges say something
-_MOST_FEATURES = 256  # of a table without column names. More are probably pixels.
-
-
-class MixedUnits(UserWarning):
-    """The features' spreads differ so much that a distance in their raw units means little."""
+_UNEVEN = 10  # times, between the largest and the least spread of a feature
+_ODDS = 1000  # against the spreads of a few rows differing so much by chance
+_LEAST_SIDE = 8  # of a flattened image
 
 
 class InUnits(nn.Module):
@@ -35,14 +30,18 @@ class InUnits(nn.Module):
 
 
 def checked_units(scale: Any, x: Tensor, columns: Sequence[Any] | None) -> Tensor | None:
-    """Return a float64 unit for each value of a sample, or None for the features' own."""
+    """Return a float64 unit for each value of a sample, or None for the features' own.
+
+    Raises:
+        ValueError: without a `scale`, if the features seem to have different units.
+    """
     if scale is None:
-        _warn_if_uneven(x, columns)
+        _refuse_if_uneven(x, columns)
         return None
     if isinstance(scale, str):
         if scale != "std" or len(x) < 2:
             raise ValueError(f"scale={scale!r}: the only name is 'std', which needs several rows")
-        scale = x.double().std(0) * (x.amax(0) > x.amin(0))
+        scale = _spreads(x)
     elif isinstance(scale, Mapping) or (columns and isinstance(scale, pd.Series)):
         scale = _by_name(dict(scale), columns)
     try:
@@ -70,17 +69,34 @@ def _by_name(scale: dict[Any, Any], columns: Sequence[Any] | None) -> list[Any]:
     return [scale[name] for name in columns]
 
 
-def _warn_if_uneven(x: Tensor, columns: Sequence[Any] | None) -> None:
-    if x.ndim != 2 or len(x) < _FEWEST_ROWS or (x.shape[1] > _MOST_FEATURES and not columns):
+def _refuse_if_uneven(x: Tensor, columns: Sequence[Any] | None) -> None:
+    if x.ndim > 3 or _are_pixels(x := x.flatten(1)):
         return
-    ranges, names = x.amax(0) - x.amin(0), columns or range(x.shape[1])
-    widest, narrowest = int(ranges.argmax()), int(ranges.where(ranges > 0, torch.inf).argmin())
-    are_pixels = x.shape[1] > _MOST_FEATURES and ranges[widest] <= 255
-    if ranges[widest] > _UNEVEN * ranges[narrowest] > 0 and not are_pixels:
-        warnings.warn(
-            f"feature {names[widest]!r} ranges {float(ranges[widest] / ranges[narrowest]):,.0f} "
-            f"times as widely as feature {names[narrowest]!r}, and a distance treats one unit of "
-            f"each alike. {REMEDY}",
-            MixedUnits,
-            stacklevel=6,
+    limit: float = _UNEVEN
+    if not columns:  # a few rows of an array may differ by chance, and the more features the more
+        limit = max(limit, 3 * (_ODDS * x.shape[1]) ** (1 / max(1, len(x) - 1)))
+    # One row has no spread, so the size of its values stands in.
+    spreads = _spreads(x) if len(x) > 1 else x[0].abs()
+    most, least = int(spreads.argmax()), int(spreads.where(spreads > 0, math.inf).argmin())
+    if spreads[most] > limit * spreads[least] > 0:
+        names, ratio = columns or range(x.shape[1]), float(spreads[most] / spreads[least])
+        raise ValueError(
+            f"feature {names[most]!r} spreads {ratio:,.0f} times as widely as feature "
+            f"{names[least]!r}, and a distance treats one unit of each alike. Pass scale='std' or "
+            "each feature's unit, or scale=1 if that is meant."
         )
+
+
+def _spreads(x: Tensor) -> Tensor:
+    """Return each feature's standard deviation, and exactly 0 where it never varies."""
+    return x.double().std(0) * (x.amax(0) > x.amin(0))
+
+
+def _are_pixels(x: Tensor) -> bool:
+    """Recognise flattened square images on a plain background, whose edges hardly vary."""
+    sides = (math.sqrt(x.shape[1] / channels) for channels in (1, 3))
+    if not any(side.is_integer() and side >= _LEAST_SIDE for side in sides):
+        return False
+    low, high = x.aminmax(dim=0)
+    ranges = (high - low)[high > low]
+    return bool(low.median() == low.min() and ranges.median() >= (high.max() - low.min()) / 2)

@@ -20,7 +20,6 @@ from stablib.engine.network.gradients import gradients_for
 from stablib.engine.network.inputs import checked_labels
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.tracing import UnsupportedModel
-from stablib.engine.network.units import REMEDY, MixedUnits
 from stablib.engine.schedule import ALLOWANCE, CutShort, planning_for, within
 from stablib.engine.stability import Stability, measure_stability, standard_error
 from stablib.progress import working
@@ -34,7 +33,7 @@ from stablib.tools.readers.samples import Samples
 _PROOF_SECONDS = 15
 _LEAST_SECONDS = 0.01
 _MORE_TIME = "lower --limit, or allow more time with --seconds"
-_DOUBTS = (DoubtfulResult, CutShort, MixedUnits)
+_DOUBTS = (DoubtfulResult, CutShort)
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,6 @@ def examine(case: Case, subject: Subject) -> Findings:
             warnings.simplefilter("always", category)
         findings = _examined(case, subject, _Clock(case.options.seconds))
     told = [str(each.message) for each in caught if each.category in _DOUBTS]
-    told = [text.replace(REMEDY, "Pass --scale std, or --scale NAME=UNIT ...") for text in told]
     return replace(findings, doubts=tuple(dict.fromkeys([*findings.doubts, *told])))
 
 

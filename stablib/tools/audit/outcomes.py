@@ -49,7 +49,7 @@ def after_proofs(
             rows = rows[np.linspace(0, len(rows) - 1, count).round().astype(int)]
             is_safe = safe_rows(
                 model, x[rows], y[rows], threat, effort=effort, seconds=seconds, **reading
-            )
+            ).is_safe
             outcomes[rows] = np.where(is_safe.cpu(), PROVEN, UNDECIDED)
     return outcomes
 

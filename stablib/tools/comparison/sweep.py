@@ -22,7 +22,7 @@ from stablib.engine.certificates.radius import check_method
 from stablib.engine.files import digest
 from stablib.engine.network.inputs import as_tensor, checked_box
 from stablib.engine.network.tracing import UnsupportedModel
-from stablib.engine.network.units import MixedUnits, checked_units
+from stablib.engine.network.units import checked_units
 from stablib.engine.progress import say
 from stablib.engine.schedule import CutShort, check_seconds
 from stablib.engine.stability import measure_stability
@@ -206,9 +206,7 @@ def _code(variant: Variant) -> str:
 
 
 def _units(scale: Any, data: Data, notes: list[str]) -> list[Any] | None:
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        units = checked_units(scale, data.train.x, data.columns)
-    notes += [f"{WARNING} {each.message}." for each in caught if each.category is MixedUnits]
+    units = checked_units(scale, data.train.x, data.columns)
     return None if units is None else units.tolist()
 
 

@@ -17,14 +17,14 @@ def test_pgd_finds_the_worst_case_of_a_linear_model(norm, step, scale):
         torch.tensor([[0.7, 0.3]]),
         torch.tensor([0]),
     )
-    point = pgd(model, x, y, epsilon=0.2, step_size=0.1, steps=40, norm=norm)
+    point = pgd(model, x, y, epsilon=0.2, step_size=0.1, steps=40, norm=norm, box=(0, 1))
     assert (point - x)[0].tolist() == approx(step, abs=1e-4)
 
 
 @pytest.mark.parametrize(("norm", "order"), [("linf", torch.inf), ("l2", 2)])
 def test_pgd_stays_in_the_ball_and_the_box(norm, order):
     x, y = torch.rand(20, 9).round(), torch.randint(3, (20,))
-    points = pgd(nn.Linear(9, 3), x, y, epsilon=0.3, step_size=0.2, steps=5, norm=norm)
+    points = pgd(nn.Linear(9, 3), x, y, epsilon=0.3, step_size=0.2, steps=5, norm=norm, box=(0, 1))
     assert 0.29 < (points - x).norm(order, dim=1).max() <= 0.3 + 1e-6
     assert points.min() >= 0 and points.max() <= 1
 
@@ -61,9 +61,9 @@ def test_robust_error_ignores_the_scale_of_the_scores(model, norm):
 
 
 def test_robust_error_counts_mistakes_and_tries_every_rival():
-    assert robust_error(lin(), torch.ones(4, 2), torch.tensor([0, 0, 0, 1]), epsilon=0) == 0.25
+    assert robust_error(lin(), torch.ones(4, 2), [0, 0, 0, 1], epsilon=0, box=None) == 0.25
     model = linear([[0, 0], [0, 0.1], [100, 0]], [0, -1, -50])
-    assert robust_error(model, torch.zeros(1, 2), torch.tensor([0]), epsilon=0.6) == 1
+    assert robust_error(model, torch.zeros(1, 2), torch.tensor([0]), epsilon=0.6, box=(0, 1)) == 1
 
 
 @pytest.mark.parametrize(

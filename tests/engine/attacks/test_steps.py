@@ -46,9 +46,13 @@ def behind(function, layer):
 @pytest.mark.parametrize("rounding", ROUNDINGS.values(), ids=ROUNDINGS)
 def test_rounding_hides_no_error(rounding, pixels):
     layer, x, y = pixels
-    expected = robust_error(layer, x, y, epsilon=4 / 255)
+    expected = robust_error(layer, x, y, epsilon=4 / 255, box=(0, 1))
     with pytest.warns(DoubtfulResult, match="masked by"):
-        assert 0.3 < expected == robust_error(behind(rounding, layer), x, y, epsilon=4 / 255)
+        assert (
+            0.3
+            < expected
+            == robust_error(behind(rounding, layer), x, y, epsilon=4 / 255, box=(0, 1))
+        )
     result = boundary_distance(behind(rounding, layer), x, box=(0, 1))
     assert result.distance.mean() <= 1.02 * boundary_distance(layer, x, box=(0, 1)).distance.mean()
     assert (layer(rounding(result.points)).argmax(1) != y).all() and "masked by" in repr(result)
@@ -125,7 +129,7 @@ def test_a_detach_that_can_be_read_hides_nothing():
 def test_pgd_follows_the_surrogate(pixels):
     layer, x, y = pixels
     attack = {"epsilon": 4 / 255, "step_size": 1 / 255, "steps": 10}
-    points = stablib.pgd(behind(ROUNDINGS["round"], layer), x, y, **attack)
+    points = stablib.pgd(behind(ROUNDINGS["round"], layer), x, y, box=(0, 1), **attack)
     assert (layer(points).argmax(1) != y).float().mean() > 0.3
 
 

@@ -158,7 +158,9 @@ def test_cases_decide_what_crown_cannot(no_attack):
     model, x = relu_net((4, 8, 8, 3), 1).double(), points(30, 4)
     y = model(x).argmax(1)
     exact = sum(cube_distance(model, row, (0, 1)) <= 0.25 for row in x) / len(x)
-    crown, cases = (certified_error(model, x, y, epsilon=0.25, effort=e) for e in ("low", "high"))
+    crown, cases = (
+        certified_error(model, x, y, epsilon=0.25, box=(0, 1), effort=e) for e in ("low", "high")
+    )
     assert exact <= cases <= exact + 1 / 30 < crown
 
 

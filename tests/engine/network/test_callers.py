@@ -18,9 +18,11 @@ CALLS = {
     "lipschitz": lambda m, x, y: stablib.lipschitz_bound(m, x.shape[1:], method="tuned"),
     "stability": lambda m, x, y: stablib.measure_stability(m, x, y, box=(0, 1)).upper,
     "pgd": lambda m, x, y: stablib.pgd(
-        m, x, y, epsilon=0.1, step_size=0.1, steps=3, random_start=False
+        m, x, y, epsilon=0.1, step_size=0.1, steps=3, box=(0, 1), random_start=False
     ),
-    "robust error": lambda m, x, y: stablib.robust_error(m, x, y, epsilon=0.05, steps=5),
+    "robust error": lambda m, x, y: stablib.robust_error(
+        m, x, y, epsilon=0.05, box=(0, 1), steps=5
+    ),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

@@ -67,10 +67,10 @@ def test_units_are_a_change_of_coordinates(box):
     assert held.reason is None and held.lower > radii.mean() * 0.9 and not held.moves[1].any()
 
 
-def test_a_table_keeps_its_names_and_is_warned_of_its_units():
+def test_a_table_keeps_its_names_and_is_asked_for_its_units():
     table, y = load_breast_cancer(return_X_y=True, as_frame=True)
     pipeline, x = make_pipeline(StandardScaler(), LogisticRegression()).fit(table, y), table[::20]
-    with pytest.warns(stablib.MixedUnits, match="'worst area'.*scale="):
+    with pytest.raises(ValueError, match="'worst area'.*scale="):
         stablib.measure_stability(pipeline.predict, x)
     found = stablib.measure_stability(pipeline, x, y[::20], scale=table.std(ddof=0)[::-1])
     weight = pipeline[-1].coef_[0]
@@ -118,7 +118,7 @@ def test_an_estimators_scores_are_matched_to_its_classes():
     model, rows = LogisticRegression(max_iter=500).fit(x, y + 1), [0, 1, 50, 51]
     found = stablib.measure_stability(model.predict_proba, x[rows], y[rows] + 1)
     assert found.samples["correct"].all() and found.samples["predicted"].tolist() == [1, 1, 2, 2]
-    assert stablib.measure_stability(model.predict_proba, x[rows], y[rows]).samples["correct"].all()
+    assert stablib.measure_stability(model.predict_proba, x[rows], y[rows]).accuracy == 0
     assert stablib.robust_error(model, x[rows], y[rows] + 1, epsilon=1e-3, box=None) == 0
 
 

@@ -8,6 +8,14 @@ from stablib.engine.schedule import check_time
 _SLACKS = (1.02, 1.15, 2)  # tried in turn, since a guess by iteration lies a little too low
 _LEAST_PIVOT = 1e-3  # a precaution: near a singular matrix, rounding decides if a factor exists
 _HALVED_FROM = 200  # columns; with fewer, one product is faster than three
+_MOST_MATRICES = 4096  # in one decomposition, since cuSOLVER refuses a batch of over about 32,000
+
+
+def top_eigenvalues(matrices: Tensor) -> Tensor:
+    """Return the largest eigenvalue of each Hermitian matrix in a batch of any shape."""
+    parts = matrices.reshape(-1, *matrices.shape[-2:]).split(_MOST_MATRICES)
+    tops = torch.cat([torch.linalg.eigvalsh(part)[:, -1] for part in parts])
+    return tops.view(matrices.shape[:-2])
 
 
 def gram_of(columns: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from stablib.engine.certificates.core.matrices import top_eigenvalues
 from stablib.engine.network.gradients import input_gradient
 from stablib.engine.network.layers import (
     Activation,
@@ -81,7 +82,7 @@ def spectral_norm(matrices: Tensor) -> float:
     check_time()
     if matrices.shape[-2] > matrices.shape[-1]:
         matrices = matrices.mH
-    return math.sqrt(max(0.0, float(torch.linalg.eigvalsh(matrices @ matrices.mH).max())))
+    return math.sqrt(max(0.0, float(top_eigenvalues(matrices @ matrices.mH).max())))
 
 
 def _convolution_norm(layer: Conv) -> float:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stablib.engine.certificates.core.ellipsoid import Proposal
+from stablib.engine.certificates.core.matrices import top_eigenvalues
 
 SHARE = 0.7  # of the largest valid λ, at most: nearer to 1, the widening grows without limit
 _LEAST_SHARE, _LEAST_WEIGHT = 1e-6, 1e-12  # at 0, a neuron's own generator would be infinite
@@ -74,7 +75,7 @@ def lanczos(matrices: Tensor) -> Tensor:
         start = signs(matrices, 1, matrices.shape[1]) @ matrices / scale
         top = ritz_value(lambda vector: vector @ matrices / scale, start, _LANCZOS_STEPS)
     else:
-        top = torch.linalg.eigvalsh((matrices / scale).nan_to_num_(0, 0, 0))[:, -1:]
+        top = top_eigenvalues((matrices / scale).nan_to_num_(0, 0, 0))[:, None]
     return scale[:, 0] * top.clamp(min=1)
 
 
@@ -88,4 +89,4 @@ def ritz_value(times: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> 
         basis = torch.cat([basis, new], 1)
         images.append(times(new))
     small = torch.cat(images[1:], 1) @ basis.mT
-    return torch.linalg.eigvalsh(small.nan_to_num_(0, 0, 0))[:, -1:]
+    return top_eigenvalues(small.nan_to_num_(0, 0, 0))[:, None]

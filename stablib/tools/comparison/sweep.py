@@ -146,7 +146,7 @@ def compare(
     own = (Measurement(measure),) if measure else ()
     place, given = open_store(store), None if is_named else loaded
     jobs = [Job(run, place, folder, taken, further=own, given=given) for run in runs]
-    notes = [in_keywords(note) if note.startswith(WARNING) else note for note in notes]
+    notes = [in_keywords(note) for note in notes]
     for note in (note for note in notes if note.startswith(WARNING)):
         say(note)
     perform_all(jobs, settings)

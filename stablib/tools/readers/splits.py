@@ -77,8 +77,8 @@ def own_data(data: Any, reading: Mapping[str, Any], notes: list[str]) -> Data:
 
 def in_keywords(text: str) -> str:
     """The readers name the audit's flags, so say what stands for them."""
-    flag = next((name for name in READING if f" --{name.replace('_', '-')}" in text), None)
-    return f"{text} In compare, that flag is reading={{{flag!r}: ...}}." if flag else text
+    flags = [f"{name!r}: ..." for name in READING if f" --{name.replace('_', '-')}" in text]
+    return f"{text} In compare, that is reading={{{', '.join(flags)}}}." if flags else text
 
 
 def repeats(train: torch.Tensor, test: torch.Tensor) -> torch.Tensor:

@@ -151,10 +151,10 @@ def test_the_seeds_that_finished_do_not_stand_for_all():
 )
 def test_two_columns_that_could_be_the_label(compare, tmp_path, header):
     label, rows = next(name for name in header if name in ("outcome", "survived")), np.arange(60)
-    values = {"sex": np.array(["M", "F"])[rows // 2 % 2], "class": 1 + rows % 3, label: Y}
-    table = pd.DataFrame({name: values.get(name, X[:, k]) for k, name in enumerate(header)})
+    values = {"sex": np.array(["M", "F"])[rows // 2 % 2], "class": 1 + rows % 3, label: Y.numpy()}
+    table = pd.DataFrame({name: values.get(name, X.numpy()[:, k]) for k, name in enumerate(header)})
     table.to_csv(path := tmp_path / "d.csv", index=False)
-    with pytest.raises(ValueError, match=r"reading=\{'label_column'"):
+    with pytest.raises(ValueError, match=r"reading=\{'label_column': ..., 'ignore_columns'"):
         compare({"a": line}, path)
     reading = {"label_column": label, "ignore_columns": [header[1]]}
     (job,) = compare({"a": lambda *_: nn.Linear(2, 2)}, path, reading=reading).jobs
@@ -166,6 +166,6 @@ COUNTERS = {"No": range(1, 61), "patient_id": np.arange(60) // 4, "sample_id": n
 
 @pytest.mark.parametrize("name", COUNTERS)
 def test_a_column_that_counts_the_rows_is_no_feature(compare, tmp_path, name):
-    table = pd.DataFrame({name: COUNTERS[name], **dict(zip("abcd", X.T, strict=True))})
-    table.assign(label=Y.sort().values).to_csv(path := tmp_path / "d.csv", index=False)
+    table = pd.DataFrame({name: COUNTERS[name], **dict(zip("abcd", X.numpy().T, strict=True))})
+    table.assign(label=np.sort(Y.numpy())).to_csv(path := tmp_path / "d.csv", index=False)
     assert compare({"a": line}, path).jobs[0].data.columns == tuple("abcd")

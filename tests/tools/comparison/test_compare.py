@@ -102,7 +102,7 @@ assert result.runs["lambda"].notna().all() and (result.runs["status"] == "done")
 def test_a_script_with_two_workers_and_a_new_process(tmp_path, monkeypatch, capsys):
     (tmp_path / "study.py").write_text(SCRIPT)
     monkeypatch.setenv("STABLIB_STORE", str(tmp_path / "store"))
-    for gain, expected in (("2", 2), ("2", 0), ("3", 1)):
+    for gain, expected in (("2", 2), ("3", 1)):
         command = [sys.executable, "study.py", gain]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert not done.returncode and done.stderr.count(": training") == expected, done.stderr

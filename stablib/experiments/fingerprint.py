@@ -10,7 +10,7 @@ import re
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass, fields, is_dataclass, make_dataclass
 from enum import Enum
 from numbers import Number
@@ -23,14 +23,13 @@ import pandas as pd
 import torch
 
 from stablib.engine.files import digest
-from stablib.experiments.own_code import imports_in, is_own, values_read
+from stablib.experiments.own_code import attributes_read, imports_in, is_own, values_read
 from stablib.training.runs import Run
 
 _PLAIN = (Number, str, bytes, range, slice, PurePath, Enum, np.generic, torch.dtype, type(None))
 # The public attributes of a library's object that are taken for its settings.
 _SETTING = (*_PLAIN, list, tuple, dict, np.ndarray, torch.Tensor)
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
-_REFLECTION = {"getattr", "vars", "__dict__", "getmembers"}  # these can read any name of a module
 # Stored fingerprints of runs lack these fields, so they count only at other values.
 _LATER_FIELDS = {"architecture": None, "penalty": 0, "snapshots": ()}
 _DATACLASS_METHODS = ("__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__")
@@ -52,12 +51,18 @@ def is_from_the_library(function: Callable[..., Any]) -> bool:
     return exported and function.__module__.startswith("stablib.")
 
 
-def fingerprint(function: Any) -> str:
+def fingerprint(function: Any, built: Iterable[torch.nn.Module] = ()) -> str:
     """Return a hash of the code, and of all the user's own code and values that it reaches.
 
     Comments, layout and position play no part. docs/store.md lists what goes unnoticed.
+    `built` holds models that it returned. Their layers show code that it found by name, as
+    through `importlib` or a package's registry.
     """
-    return _Reader(function).read()
+    reader = _Reader(function)
+    code = reader.read()
+    kinds = dict.fromkeys(type(layer) for model in built for layer in model.modules())
+    missed = [k for k in kinds if is_own(k) and k not in reader.met and "<" not in k.__qualname__]
+    return fingerprint([code, missed]) if missed else code
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,9 @@ class Imports:
         names = tuple(sorted(reader.imported))
         return cls(names, _imported_code(names), os.getpid())
 
-    @functools.cache  # noqa: B019 (only before its first run, which may fill a cache of theirs)
+    @functools.cache  # noqa: B019
     def check(self) -> None:
+        """Raise if they differ here. Once is enough, and a run may then fill their caches."""
         if os.getpid() != self.process and _imported_code(self.names) != self.code:
             raise ValueError(
                 f"{', '.join(sorted({module for module, _ in self.names}))} on disk is not what "
@@ -100,7 +106,8 @@ class _Reader:
         self.seen: dict[int, Any] = {}  # holding the values keeps their ids unique
         self.later: dict[int, Any] = {}  # each is read once, however many paths lead to it
         self.modules: dict[str, ModuleType] = {}
-        self.names = {"__getattr__"}  # that any of the code mentions
+        self.names = {"__getattr__"}  # that the code may read from those modules
+        self.met: set[Any] = set()  # the user's functions and classes
         self.imported: set[tuple[str, str]] = set()
 
     def read(self) -> str:
@@ -112,12 +119,11 @@ class _Reader:
 
     def _reached(self) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(self.later.values())
-        is_whole = bool(self.names & _REFLECTION)
         for path, module in self.modules.items():
             for name, value in vars(module).items():
                 if name.startswith("__") and name != "__getattr__":
                     continue
-                if is_whole or name in self.names:
+                if name in self.names or "__dict__" in self.names:
                     self._note_import(module, name)
                     yield (path, name), [value]
 
@@ -146,6 +152,7 @@ class _Reader:
         if id(value) in self.seen:
             return "itself"
         if isinstance(value, FunctionType | type) and is_own(value):
+            self.met.add(value)
             self._note_import(sys.modules.get(value.__module__), value.__qualname__)
             if not self._is_followed(value):
                 return ["own", self._defer(value)]
@@ -176,7 +183,7 @@ class _Reader:
             case pd.DataFrame() | pd.Series():
                 return value.to_csv()
             case CodeType():
-                self.names.update(value.co_names)
+                self.names |= attributes_read(value)
                 arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
                 return [value.co_code.hex(), describe((arguments, value.co_names, value.co_consts))]
             case FunctionType() if self._is_followed(value):

@@ -63,6 +63,13 @@ def _is_own_package(name: str) -> bool:
     return _is_own_place(name, spec.origin if spec.has_location else next(iter(folders), None))
 
 
+def attributes_read(code: CodeType) -> set[str]:
+    """Return the names that it may read from a module, with `__dict__` for any name at all."""
+    reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in reads}
+    return names | ({"__dict__"} if {"getattr", "vars", "getmembers"} & {*code.co_names} else set())
+
+
 def values_read(function: FunctionType) -> dict[str, Any]:
     """Return its outside variables, less those it writes: a log or a counter is no input."""
     steps = list(_instructions(function.__code__))

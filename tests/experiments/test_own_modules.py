@@ -28,7 +28,9 @@ class Kind(enum.Enum):
     A = 1
     def build(self):
         return "built"
-OPTIONS, KIND = Options(), Kind.A
+OPTIONS, KIND, LOG = Options(), Kind.A, []
+def log(value):
+    LOG.append(value)
 """,
     "my_parts/base": """
 import functools, torch
@@ -116,6 +118,9 @@ def test_an_installed_package_is_fixed_and_so_is_what_nothing_reads(defined):
     edits = [("", ""), EDITS[0]]
     assert len({fingerprint(defined(cell, *edit, "site-packages")) for edit in edits}) == 1
     assert fingerprint(defined(CELLS[1], "unused", "other")) == fingerprint(defined(CELLS[1]))
+    before = fingerprint(logging := defined("import my_net\nmine = lambda: my_net.log(1)"))
+    logging()
+    assert fingerprint(logging) == before
 
 
 @pytest.mark.parametrize(

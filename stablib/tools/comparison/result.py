@@ -122,8 +122,8 @@ class Comparison:
 
 def model_code(job: Job) -> str:
     """Fingerprint what builds the model. Building it first resets whatever its hooks note down."""
-    job.run.build(tuple(job.data.train.x.shape[1:]), job.data.classes)
-    return fingerprint(job.run.recipe.model)
+    model = job.run.build(tuple(job.data.train.x.shape[1:]), job.data.classes)
+    return fingerprint(job.run.recipe.model, [model])
 
 
 def _interval(effects: pd.Series, level: float = 0.95) -> Interval:

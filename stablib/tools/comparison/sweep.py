@@ -28,6 +28,7 @@ from stablib.engine.network.inputs import (
     box_in_words,
     checked_box,
 )
+from stablib.engine.network.isolation import seeded
 from stablib.engine.network.tracing import UnsupportedModel
 from stablib.engine.network.units import checked_units
 from stablib.engine.progress import say
@@ -130,7 +131,7 @@ def compare(
     shared: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "box": attacks}
     shared |= {"float64": float64, "mixed_precision": bool(settings.mixed_precision)}
     shared["dataset"] = data if is_named else ""
-    codes = {name: _code(recipe, attacks, loaded) for name, recipe in recipes.items()}
+    codes = {name: _code(recipe, widths[0], attacks, loaded) for name, recipe in recipes.items()}
     runs = [
         VariantRun(name=name, variant=recipes[name], code=codes[name], width=w, seed=s, **shared)
         for w, s, name in product(widths, seeds, recipes)
@@ -253,9 +254,12 @@ def _boxes(box: BoxOrAuto, data: Data, in_training: bool, in_testing: bool) -> t
     return limits, limits
 
 
-def _code(variant: Variant, box: Box, data: Data) -> str:
+def _code(variant: Variant, width: float, box: Box, data: Data) -> str:
     """Hash each part by itself, since each may come from another file."""
     parts = {name: fingerprint(part) for name, part in variant.parts.items()}
+    with suppress(Exception), seeded(0):  # its runs will report a failure
+        model = variant.model(width, tuple(data.train.x.shape[1:]), data.classes)
+        parts["model"] = fingerprint(variant.model, [model])
     # Stored keys name no box, and stand for [0, 1] wherever the training data lies within it.
     unnamed = [0, 1] if data.train.x.min() >= 0 and data.train.x.max() <= 1 else None
     return digest(parts | ({"box": box} if variant.epsilon and box != unnamed else {}))

@@ -45,8 +45,11 @@ def my_net(tmp_path, monkeypatch):
     del sys.modules["my_net"]
 
 
-def test_an_edit_to_an_imported_model_trains_again(compare, my_net, tmp_path):
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_edit_to_an_imported_model_trains_again(compare, my_net, tmp_path, by_name):
     variants = {"net": lambda width, shape, classes: my_net.Net(width)}
+    if by_name:
+        variants["net"] = lambda width, *_: importlib.import_module("my_net").Net(width)
     before = compare(variants)
     assert compare(variants).runs.equals(before.runs)
     (tmp_path / "my_net.py").write_text(MY_NET.replace("ReLU", "Sigmoid"))

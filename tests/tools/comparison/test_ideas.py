@@ -65,7 +65,7 @@ def test_a_variant_without_an_objective_keeps_its_stored_key():
     released += " target_accuracy augment channels_last revision"
     variant = Variant(line, epsilon=0.1)
     parts = {name: fingerprint(getattr(variant, name)) for name in released.split()}
-    assert _code(variant, None, own_data((X, Y), {}, [])) == digest(parts)
+    assert _code(variant, 1, None, own_data((X, Y), {}, [])) == digest(parts)
 
 
 @pytest.mark.parametrize(("norm", "dual"), [(None, 1), ("l2", 2)])

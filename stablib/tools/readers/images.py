@@ -2,19 +2,21 @@
 
 import math
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from stablib.tools.readers.options import WARNING, Options, check_size, first_few
+from stablib.tools.readers.options import Options, check_size, first_few
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".avif", ".webp", ".bmp", ".gif"}
 IMAGE_SUFFIXES |= {".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".tga"}
+_DEEP = re.compile(r";16[BLN]|'RGB', 65535")  # in Pillow's account of how it will decode a file
 
 
-def image_files(folder: Path, notes: list[str]) -> list[Path]:
+def image_files(folder: Path, options: Options, notes: list[str]) -> list[Path]:
     """Relative to the folder. Whatever else it holds is counted in the notes."""
     files, skipped = list[Path](), list[Path]()
     for root, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
@@ -33,29 +35,27 @@ def image_files(folder: Path, notes: list[str]) -> list[Path]:
         problem = f"has {loose[0]} outside its class folders" if files else "holds no images"
         raise ValueError(f"{folder} {problem}; put the images in one subfolder for each class")
     inner = Counter(name for _, name in {file.parts[:2] for file in files if len(file.parts) > 2})
-    if shared := [name for name, count in inner.items() if count > 1]:
-        notes.append(
-            f"{WARNING} the folders {first_few(sorted({file.parts[0] for file in files}))} are "
-            f"taken for classes, though several hold a folder {min(shared)}. If they are parts of "
-            "the data, pass each by itself."
+    if len(shared := sorted(n for n in inner if inner[n] > 1)) > 1 and not options.classes:
+        outer = sorted({file.parts[0] for file in files})
+        raise ValueError(
+            f"the classes in {folder} could be {first_few(outer)}, or the folders "
+            f"{first_few(shared)} inside those. Pass each part of the data by itself, or move the "
+            "images up into their class folders."
         )
-    unused = {path.name for path in folder.iterdir() if path.is_dir()} - {f.parts[0] for f in files}
-    for what, left in (
-        ("files that are hidden or no images", skipped),
-        ("folders without images", unused),
-    ):
-        names = [str(each) for each in sorted(left)[:5]]  # type: ignore[type-var]
-        if left:
-            notes.append(f"{len(left)} {what} were skipped: {', '.join(names)}.")
+    skipped += {Path(n) for n in next(os.walk(folder))[1]} - {Path(f.parts[0]) for f in files}
+    if skipped:
+        names = first_few([file.as_posix() for file in sorted(skipped)], 5)
+        notes.append(f"{len(skipped)} files or folders are hidden or hold no images: {names}.")
     return sorted(files)
 
 
 def read_images(paths: list[Path], options: Options, notes: list[str]) -> np.ndarray:
-    images, remarks = [], Counter[str]()
+    """Read them as torchvision's ImageFolder, Resize and CenterCrop do, but at their own depth."""
+    images = []
     for path in paths:
         try:
-            images.append(_read(path, options, len(paths), remarks))
-        except (OSError, Image.DecompressionBombError) as error:
+            images.append(_read(path, options, len(paths)))
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise ValueError(
                 f"{path} cannot be read as an image ({error}); repair or remove it"
             ) from None
@@ -72,37 +72,39 @@ def read_images(paths: list[Path], options: Options, notes: list[str]) -> np.nda
         raise ValueError(
             f"the images hold {x.dtype} up to {x.max():g}; give their white with --scale"
         )
-    notes += [f"{count} images {remark}." for remark, count in remarks.items()]
     if options.resize:
         notes.append(f"Images were resized and cropped to {options.resize} pixels.")
     return x
 
 
-def _read(path: Path, options: Options, count: int, remarks: Counter[str]) -> np.ndarray:
-    """Channels first, upright, and without transparency."""
+def _read(path: Path, options: Options, count: int) -> np.ndarray:
+    """Channels first, and without transparency."""
     with Image.open(path) as file:
         pixels = options.resize**2 if options.resize else math.prod(file.size)
         check_size(
             12 * count * pixels, f"{count} images like {path}", "Lower --limit, or --resize."
         )
-        if getattr(file, "n_frames", 1) > 1:
-            remarks["have several frames, of which the first was used"] += 1
-        image = ImageOps.exif_transpose(file)
-    kind: type = np.uint8
-    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        kind = np.uint16 if "16" in image.mode or file.format == "PPM" else np.float32
-        image = Image.fromarray(np.asarray(image).astype(np.float32))
-    else:
-        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        image = _opaque(image.convert("RGBA"), path, options.background, remarks).convert(mode)
-    image = ImageOps.fit(image, (options.resize, options.resize)) if options.resize else image
+        kind: type = np.uint8
+        if file.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
+            kind = np.uint16 if "16" in file.mode or file.format == "PPM" else np.float32
+            image = Image.fromarray(np.asarray(file).astype(np.float32))
+        elif _DEEP.search(str(file.tile)):
+            raise ValueError(
+                f"{path} has 16 bits in each of several channels, of which only 8 can be read. "
+                "Save the images as arrays in an .npz, or with 8 bits."
+            )
+        else:
+            mode = "L" if file.mode in ("1", "L", "LA") else "RGB"
+            image = _opaque(file.convert("RGBA"), path, options.background).convert(mode)
+    if options.resize:
+        from torchvision.transforms import functional  # slow to import
+
+        image = functional.center_crop(functional.resize(image, options.resize), options.resize)
     values = np.asarray(image).round().clip(0, 65535) if kind == np.uint16 else np.asarray(image)
     return np.moveaxis(np.atleast_3d(values.astype(kind)), 2, 0)
 
 
-def _opaque(
-    image: Image.Image, path: Path, background: str | None, remarks: Counter[str]
-) -> Image.Image:
+def _opaque(image: Image.Image, path: Path, background: str | None) -> Image.Image:
     if background:
         return Image.alpha_composite(Image.new("RGBA", image.size, background), image)
     colours, alpha = np.asarray(image)[..., :3].astype(int), np.asarray(image)[..., 3]
@@ -112,9 +114,6 @@ def _opaque(
             raise ValueError(
                 f"{path} shows only against a background; pass --background white or black"
             )
-        remarks.update(
-            ["lost their transparency, and show what lay under it; --background sets this"]
-        )
     return image
 
 

@@ -14,6 +14,8 @@ from stablib.experiments.settings import (
     reject_unknown,
 )
 
+__all__ = ["read_options"]
+
 MEMORY_LIMIT = 4 * 2**30  # bytes of decoded data
 WARNING = "Warning:"  # opens a note that must not be overlooked
 

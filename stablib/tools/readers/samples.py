@@ -1,8 +1,11 @@
 """Make a user's samples fit their model. Every conversion is noted, and no ambiguity is guessed."""
 
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +21,7 @@ from stablib.training.data import DATASETS, class_name
 
 Shape = tuple[int, ...]
 SMALLEST_FLAT_IMAGE = 256  # fewer columns than this are taken for features, not pixels
+_PIXEL_NAME = re.compile(r"(?i)(pixel|pix|px)[\W_\d]*|\d+x\d+")
 
 
 @dataclass(frozen=True)
@@ -40,24 +44,24 @@ def load_samples(
     """Read samples to fit the model. `shape` is that of one, where the model's source has it."""
     model, shape = frozen_copy(model), options.shape or shape
 
-    def fits(features: int) -> bool:
-        if shape:
-            return features == math.prod(shape)
-        forms = [(features,), *filter(None, [_square(features)])]
-        return any(_failure(model, torch.zeros(1, *form)) is None for form in forms)
+    def fits(features: int) -> int:
+        forms = [(features,), shape or _square(features) or ()]
+        if math.prod(shape or (features,)) != features:
+            return 0
+        return max(_tried(model, torch.zeros(1, *form))[0] for form in forms if form)
 
     source = read_source(name, split, options, fits, notes)
-    x = channels_first(scaled(source.x, options, notes), options.layout, notes)
-    x, picture = _as_the_model_takes_it(x, model, shape, options.layout, notes)
+    picture = _picture(source.x.shape[1:], replace(options, shape=shape), source.columns)
+    if not picture and source.x.ndim == 2 and not _tried(model, torch.zeros(source.x[:1].shape))[0]:
+        picture = _square(source.x.shape[1])  # the model takes no flat rows
+    x = scaled(source.x, options, notes, source.columns, is_image=bool(picture))
+    x = channels_first(x, options.layout, notes)
+    picture = _picture(x.shape[1:], options, None) if x.ndim > 2 else picture
+    x, picture = _as_the_model_takes_it(x, model, picture, shape, options.layout, notes)
     classes = prepare(model, x, labelled=False)[0].classes
     labels, names = _class_indices(None if options.no_labels else source.y, classes, options, notes)
     if name in DATASETS and not options.classes and classes == DATASETS[name].classes:
         names = [class_name(DATASETS[name].title, k) for k in range(classes)]
-    if source.files and labels is not None and len(names) > 10 and names[10] == "10":
-        notes.append(
-            "Folder names were read as class numbers. torchvision's ImageFolder orders them as "
-            "text (0, 1, 10, 11, 2, ...); if the model was trained so, list them with --classes."
-        )
     if len(source.rows) < source.total:
         notes.append(
             f"{len(source.rows)} of the {source.total} {split} samples were drawn at random."
@@ -79,23 +83,42 @@ def flat_image(features: int) -> Shape | None:
     return _square(features) if features >= SMALLEST_FLAT_IMAGE else None
 
 
-def scaled(x: np.ndarray, options: Options, notes: list[str]) -> Tensor:
+def _picture(given: Shape, options: Options, columns: Sequence[Any] | None) -> Shape | None:
+    """Return the image that a sample is, channels first. A flat one must be declared as such."""
+    if len(given) > 1:
+        return {2: (1, *given), 3: tuple(given)}.get(len(given))
+    if len(options.shape) > 1 and math.prod(options.shape) == given[0]:
+        return _picture(options.shape, options, None)
+    is_named = columns and all(_PIXEL_NAME.fullmatch(str(name)) for name in columns)
+    if options.layout or is_named:
+        return _square(given[0])
+    return flat_image(given[0]) if options.scale == 255 else None
+
+
+def scaled(
+    x: np.ndarray,
+    options: Options,
+    notes: list[str],
+    columns: Sequence[Any] | None = None,
+    is_image: bool = False,
+) -> Tensor:
+    """Divide by `options.scale`, or images by their white. `columns` names flat features."""
     scale, top = options.scale, x.max()
-    if scale is None and (x.ndim > 2 or flat_image(x.shape[1])) and x.min() >= 0:
-        whole = (x == np.round(x)).all() if x.dtype.kind == "f" else True
+    are_bytes, could_be_bytes = x.dtype == np.uint8 and top > 1, x.min() >= 0 and 32 < top <= 255
+    if scale is None and (is_image or x.ndim > 2 or _picture(x.shape[1:], options, columns)):
         if x.dtype == np.uint16 and top > 255:
             scale = 65535
-        elif (x.dtype == np.uint8 and top > 1) or (whole and 127 < top <= 255):
+        elif are_bytes or (could_be_bytes and top > 127 and (x == np.round(x)).all()):
             scale = 255
-        elif 32 < top <= 255:
-            raise ValueError(
-                f"the images range up to {top:g}, so they may be 8-bit pixels or may be scaled "
-                "already. Pass --scale 255 to divide them, or --scale 1 to keep them."
-            )
-    elif scale is None and x.dtype == np.uint8 and top > 1:
+        is_unsure = could_be_bytes
+    else:
+        is_named = columns and not all(str(name).isdigit() for name in columns)
+        is_square = could_be_bytes and flat_image(x.shape[1]) and (top == 255 or not is_named)
+        is_unsure = (are_bytes or is_square) and not options.units
+    if scale is None and is_unsure:
         raise ValueError(
-            f"the {x.shape[1]} columns are 8-bit integers, which may be pixels or plain features. "
-            "Pass --scale 255 to divide them, or --scale 1 to keep them."
+            f"the values range up to {top:g}, so they may or may not be 8-bit pixels. Pass "
+            "--scale 255 to divide them, or --scale 1 to keep them."
         )
     values = torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
     if scale not in (None, 1):
@@ -123,16 +146,18 @@ def channels_first(x: Tensor, layout: str | None, notes: list[str]) -> Tensor:
 
 
 def _as_the_model_takes_it(
-    x: Tensor, model: nn.Module, shape: Shape, layout: str | None, notes: list[str]
+    x: Tensor,
+    model: nn.Module,
+    picture: Shape | None,
+    shape: Shape,
+    layout: str | None,
+    notes: list[str],
 ) -> tuple[Tensor, Shape | None]:
     """Try the data as it is, then each other arrangement of the same images."""
     given = tuple(x.shape[1:])
-    picture = {1: flat_image(given[0]), 2: (1, *given), 3: given}.get(len(given))
     forms = [(x, "")]
-    if len(shape) == 3 and len(given) == 1 and math.prod(shape) == given[0]:
-        picture = shape
-    if arranged := picture or (_square(given[0]) if len(given) == 1 else None):
-        image = x.reshape(len(x), *arranged)
+    if picture:
+        image = x.reshape(len(x), *picture)
         forms += [(image, "reshaped")]
         if image.shape[1] == 1:
             forms += [
@@ -141,19 +166,20 @@ def _as_the_model_takes_it(
             ]
         elif image.eq(image[:, :1]).all():
             forms += [(image[:, :1], "reduced to one of its equal channels")]
-        if shape[1:] == (32, 32) and arranged[1:] == (28, 28):
+        if shape[1:] == (32, 32) and picture[1:] == (28, 28):
             forms += [(F.pad(image, [2] * 4), "padded with zeros")]
         forms += [(image.permute(0, 2, 3, 1), "given with channels last")]
     failures = []
     for form, change in forms:
-        targets = [shape] if shape else dict.fromkeys([tuple(form.shape[1:]), (form[0].numel(),)])
-        for target in (target for target in targets if math.prod(target) == form[0].numel()):
+        size = math.prod(shape or form.shape[1:])
+        for target in [shape or tuple(form.shape[1:]), (size,)] if size == form[0].numel() else []:
             if len(target) == 3 == form.ndim - 1 and target != form.shape[1:]:
                 continue  # a reshape would scramble the pixels
             fitted = form.reshape(len(x), *target)
-            failures.append(_failure(model, fitted))
-            if failures[-1] is None:
-                if len(given) == 1 and len(target) == 3 and form.shape[1] == 3 and layout is None:
+            classes, failure = _tried(model, fitted)
+            failures.append(failure)
+            if classes:
+                if len(given) == 1 and target == picture and target[0] == 3 and layout is None:
                     fitted = _unflattened(fitted, notes)
                 if target != given:
                     notes.append(
@@ -169,16 +195,16 @@ def _as_the_model_takes_it(
     )
 
 
-def _failure(model: nn.Module, x: Tensor) -> str | None:
-    """Tries two rows, since a convolution would take one grey image for an unbatched one."""
-    try:
+def _tried(model: nn.Module, x: Tensor) -> tuple[int, str]:
+    """Return the model's number of classes, or 0 and why it fails on samples like x."""
+    try:  # on two rows, since a convolution would take one grey image for an unbatched one
         with torch.no_grad():
             output = scores_in(model(x[[0, 0]].to(next(model.parameters(), x))))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        return str(error).splitlines()[0]
+        return 0, str(error).partition("\n")[0]
     if isinstance(output, Tensor) and (output.ndim > 2 or output.shape[:1] != (2,)):
-        return f"its output for two samples has shape {tuple(output.shape)}"
-    return None
+        return 0, f"its output for two samples has shape {tuple(output.shape)}"
+    return max(2, output[0].numel() if isinstance(output, Tensor) else 0), ""
 
 
 def _unflattened(planar: Tensor, notes: list[str]) -> Tensor:
@@ -214,6 +240,8 @@ def _class_indices(
             f"labels of shape {y.shape} are not one class a row; fix them, or pass --no-labels"
         )
     text = [as_text(label) for label in y.ravel().tolist()]
+    spelled = {name.casefold(): name for name in names}
+    text = [label if label in names else spelled.get(label.casefold(), label) for label in text]
     seen = sorted(set(text))
     if not set(seen) <= set(numbered) and all(label.isdecimal() for label in seen):
         text = [str(int(label)) for label in text]  # such as folders named 007
@@ -247,7 +275,10 @@ def as_text(label: object) -> str:
 def _given_names(options: Options, classes: int) -> list[str]:
     names = list(options.classes)
     if len(names) == 1 and Path(names[0]).is_file():
-        lines = Path(names[0]).read_text(encoding="utf-8-sig").splitlines()
+        try:
+            lines = Path(names[0]).read_text("utf-8-sig").splitlines()
+        except UnicodeError:
+            raise ValueError(f"{names[0]} is not in UTF-8; save it so") from None
         names = [line.strip() for line in lines if line.strip()]
     if names and len(names) != classes:
         raise ValueError(f"--classes gives {len(names)} names, but the model has {classes} classes")

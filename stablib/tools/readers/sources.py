@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from stablib.experiments.store import chosen_folder
 from stablib.tools.readers.images import image_files, read_images
 from stablib.tools.readers.options import Options, check_size
-from stablib.tools.readers.spreadsheet import read_spreadsheet
+from stablib.tools.readers.spreadsheet import Fits, read_spreadsheet
 from stablib.tools.readers.weights import PickledCode, load_without_code
 from stablib.training.data import DATASETS, load_data
 
@@ -39,9 +39,7 @@ class Source:
     columns: list[str] | None = None
 
 
-def read_source(
-    name: str, split: str, options: Options, fits: Callable[[int], bool], notes: list[str]
-) -> Source:
+def read_source(name: str, split: str, options: Options, fits: Fits, notes: list[str]) -> Source:
     """Read a file or data set. `split` ("train" or "test") chooses, where it has both."""
     path = Path(name).expanduser()
     if name in DATASETS and not path.is_file():
@@ -53,20 +51,17 @@ def read_source(
         if has_parts(path):
             path = _part_folder(path, split) or path
             notes.append(f"The {split} samples are those in the folder {path.name}.")
-        files = image_files(path, notes)
-        drawn = [files[row] for row in _draw(len(files), options.limit)]
-        x = read_images([path / file for file in drawn], options, notes)
+        files = image_files(path, options, notes)
+        rows = _draw(len(files), options.limit)
+        x = read_images([path / files[row] for row in rows], options, notes)
         y = np.array([file.parts[0] for file in files]) if len(files[0].parts) > 1 else None
-        return Source(
-            x, y, _draw(len(files), options.limit), len(files), [f.as_posix() for f in drawn]
-        )
+        return Source(x, y, rows, len(files), [files[row].as_posix() for row in rows])
     if not path.is_file():
         raise ValueError(f"{name} is not a file, a folder or a data set ({', '.join(DATASETS)})")
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".txt", ".dat", ".data", ".xlsx", ".parquet"):
-        columns: list[str] = []
-        table = read_spreadsheet(path, options, fits, notes, columns)
-        return replace(_drawn(name, *table, options), columns=columns)
+        features, labels, columns = read_spreadsheet(path, options, fits, notes)
+        return replace(_drawn(name, features, labels, options), columns=columns)
     if suffix in (".npz", ".npy"):
         return _drawn(name, *_read_arrays(path, split, options, notes), options)
     if suffix in (".pt", ".pth", ".safetensors"):

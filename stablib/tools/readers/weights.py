@@ -16,16 +16,20 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.torch_version import TorchVersion
 
-USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
+from stablib.tools.readers.options import first_few
+
 _TRAINING_STATE = re.compile(
     r"(\w+_)?(loss(es)?|criterion|metrics?|acc|accuracy)(_fn|_func|_function|_module|_?\d+)?"
     r"|(class|pos)_weights?"
 )
+_AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])")  # of the weights proper
 SCALAR, ARRAY = (cast(Any, each.__reduce__()[0]) for each in (np.float64(0), np.zeros(0)))
 # Plain data that training scripts save beside their weights. None of it can run code.
 HARMLESS: list[Any] = [
-    *(argparse.Namespace, np.dtype, np.ndarray, *{type(np.dtype(c)) for c in "?BbHhIiLlQqefdSU"}),
+    *(argparse.Namespace, TorchVersion, np.dtype, np.ndarray),
+    *{type(np.dtype(code)) for code in "?BbHhIiLlQqefdSU"},
     *(
         (f, f"numpy.{core}.multiarray.{f.__name__}")
         for f in (SCALAR, ARRAY)
@@ -103,6 +107,30 @@ def load_weights(
     model: nn.Module, checkpoint: Any, source: str, key: str | None = None
 ) -> list[str]:
     """Find the model's weights in a checkpoint and load them. Returns notes on where they were."""
+    refusals = []
+    for name, part in model.named_modules():
+        if not name or _only_normalises(model, part):
+            try:
+                notes = _load(part, checkpoint, source, key)
+            except ValueError as refusal:
+                refusals.append(refusal)
+            else:
+                return notes + [f"{source} was loaded into the model's {name!r}."] * bool(name)
+    raise next((each for each in refusals if "--weights-key chooses" in str(each)), refusals[0])
+
+
+def _only_normalises(model: nn.Module, part: nn.Module) -> bool:
+    """Say whether the model has nothing outside this part that training would have set."""
+    inside = {id(tensor) for tensor in part.state_dict(keep_vars=True).values()}
+    return bool(inside) and not any(
+        re.search(r"(weight|bias|running_)[^.]*$", name)
+        or (tensor.requires_grad and not name.endswith(("mean", "std")))
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if id(tensor) not in inside
+    )
+
+
+def _load(model: nn.Module, checkpoint: Any, source: str, asked: str | None) -> list[str]:
     wanted = {_plain(name): name for name in model.state_dict()}
     found = [
         (sum(prefix + name in tensors for name in wanted), where, prefix, tensors)
@@ -113,7 +141,8 @@ def load_weights(
         raise ValueError(f"{source} holds no named tensors; save model.state_dict() in it")
     most = max(count for count, *_ in found)
     fitting = {f"{w}/{p}".strip("/.") or "/": (p, t) for count, w, p, t in found if count == most}
-    if (key := key or next(iter(fitting))) not in fitting:
+    proper = [key for key in fitting if not _AVERAGE.search(key)] or list(fitting)
+    if (key := asked or proper[0]) not in fitting:
         raise ValueError(f"{source} has no weights at {key!r}; --weights-key takes {list(fitting)}")
     prefix, tensors = fitting.pop(key)
     given = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
@@ -134,10 +163,14 @@ def load_weights(
     ]
     problems = {"lacks": missing, "has the wrong shape for": misshapen, "has no place for": extra}
     if missing or misshapen or extra:
-        listed = [f"{kind} {_some(names)}" for kind, names in problems.items() if names]
+        listed = [f"{kind} {first_few(names, 5)}" for kind, names in problems.items() if names]
         raise ValueError(
             f"{source} does not fit the model: it {', and '.join(listed)}. Check that --model "
             "builds the architecture that was trained."
+        )
+    if len(proper) > 1 and not asked:
+        raise ValueError(
+            f"{source} has weights that fit at each of {proper}; --weights-key chooses"
         )
     model.load_state_dict(state | {wanted[n]: t for n, t in given.items() if n in wanted})
     others = f", and not those at {list(fitting)}; --weights-key chooses" if fitting else ""
@@ -145,7 +178,9 @@ def load_weights(
     if key != "/" or others:
         notes.append(f"The weights of {source} are those at {key!r}{others}.")
     if left_out:
-        notes.append(f"{source} also holds {_some(left_out)}, which the model lacks; left out.")
+        notes.append(
+            f"{source} also holds {first_few(left_out, 5)}, which the model lacks; left out."
+        )
     return notes
 
 
@@ -161,11 +196,11 @@ def _plain(name: str) -> str:
 
 
 def _tensor_dictionaries(value: Any, where: str = "") -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Return every dictionary of tensors in a checkpoint, with those under the usual keys first."""
+    """Return every dictionary of tensors in a checkpoint, and where it lies."""
     if isinstance(value, Mapping):
         if tensors := {_plain(str(k)): v for k, v in value.items() if isinstance(v, Tensor)}:
             yield where, tensors
-        for key in sorted(value, key=lambda key: key not in USUAL_KEYS):
+        for key in value:
             yield from _tensor_dictionaries(value[key], f"{where}/{key}".lstrip("/"))
 
 
@@ -176,8 +211,4 @@ def _prefixes(tensors: Mapping[str, Tensor], wanted: Mapping[str, str]) -> list[
         for cut in range(1, len(name))
         if name[cut - 1] == "." and name[cut:] in wanted
     )
-    return ["", *sorted(starts, key=lambda prefix: (-starts[prefix], "ema" in prefix))[:3]]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return ["", *(prefix for prefix, _ in starts.most_common(3))]

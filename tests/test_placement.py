@@ -35,7 +35,6 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (mode.free, mode.free))
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
-    monkeypatch.setattr("stablib.engine.certificates.tuning.budget._TIMED_SIDE", 32)
     with mode:
         yield mode
 

@@ -17,7 +17,7 @@ from stablib.engine.network.classifier import Classifier, margins
 from stablib.engine.network.inputs import Box, box_in_words, gathered
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.setup import Setup, set_up
-from stablib.engine.schedule import scheduled
+from stablib.engine.schedule import Schedule, in_turn, scheduled
 
 _CLOSED = 1.002  # a bracket this tight gets no more of a limited time
 
@@ -144,19 +144,17 @@ def measure_stability(
             and the rest goes where the bracket is widest. Ctrl-C also returns the bracket so far.
         method: as in `certified_radius`. The other arguments are as in `boundary_distance`.
     """
-    with scheduled(seconds) as schedule:
+    with scheduled(seconds, keeps_partial=True) as schedule:
         x, y = gathered(x, y)
         setup = set_up(model, x, box, threshold, scale)
         predicted, margin = _predictions(setup, setup.x)
         truth = None if y is None else _true_labels(setup, y)
         above = Witnesses(setup, norm, effort, max_queries=max_queries, starts=starts)
         below = Radii.of(setup, method, norm)
-
-        def widths() -> Tensor:
-            is_open = above.distance > _CLOSED * below.largest
-            return (above.distance - below.largest).where(is_open, 0)
-
-        schedule.run(above.steps(schedule), below.steps(schedule), widths=widths)
+        if seconds is None:
+            schedule.run(in_turn(above.steps(), below.steps()))
+        else:
+            _narrow_to_deadline(above, below, schedule)
         attack = result_of(above, schedule)
         found = attack.found.cpu().numpy()
         beyond = pd.Series(predicted)
@@ -176,6 +174,17 @@ def measure_stability(
     columns |= {"margin": margin}
     columns |= {} if truth is None else {"label": truth, "correct": predicted == truth}
     return Stability(pd.DataFrame(columns), attack.points, methods, reason, attack, note, setup.box)
+
+
+def _narrow_to_deadline(above: Witnesses, below: Radii, schedule: Schedule) -> None:
+    def widths() -> Tensor:
+        is_open = above.distance > _CLOSED * below.largest
+        return (above.distance - below.largest).where(is_open, 0)
+
+    below.prove_cheaply()
+    steps = in_turn(above.timed_steps(), below.timed_steps())
+    # The certificates go first in spare time, since most of a bracket's slack is theirs.
+    schedule.run_to_deadline(steps, in_turn(below.spare_steps(), above.spare_steps()), widths)
 
 
 def _predictions(setup: Setup, x: Tensor) -> tuple[np.ndarray, Any]:

@@ -119,7 +119,7 @@ def test_pixels_and_features_of_one_unit_are_not_asked_about():
 def test_pgd_refuses_a_gradient_that_leads_nowhere(front):
     model, x = nn.Sequential(Forward(front), nn.Linear(4, 3)), torch.rand(20, 4)
     given, attack = (model, x, model(x).argmax(1)), {"epsilon": 0.3, "step_size": 0.1, "steps": 2}
-    with pytest.raises(ValueError, match="0 or masked.*robust_error"):
+    with pytest.raises(ValueError, match=r"0 or masked.*robust_error"):
         stablib.pgd(*given, box=(0, 1), **attack)
     assert stablib.pgd(*given, box=(0, 1), check_gradient=False, **attack).shape == x.shape
 
@@ -152,7 +152,7 @@ def test_nullable_sparse_and_reordered_tables_are_measured(model):
 @pytest.mark.parametrize("dtype", [torch.long, torch.float32])
 def test_tokens_have_no_distance(dtype):
     model = nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(6, 2))
-    with pytest.raises(ValueError, match="no distance. Measure after the embedding"):
+    with pytest.raises(ValueError, match=r"no distance\. Measure after the embedding"):
         stablib.measure_stability(model, torch.randint(9, (5, 3)).to(dtype))
 
 

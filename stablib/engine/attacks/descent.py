@@ -59,15 +59,11 @@ class _Descent:
 class Search(Crossing):
     """The descents, and the order in which they are tried."""
 
-    def nearest(self, x: Tensor, others: Tensor) -> Tensor:
-        """Return the nearest point found for each row of x, both (rows, features).
+    def improving(self, x: Tensor, others: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each row's nearest point as it improves, and which rows show a sign of trouble.
 
         `others` are rows to start from, where gradients lead nowhere.
         """
-        return [points for points, _ in self.improving(x, others)][-1]
-
-    def improving(self, x: Tensor, others: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the points of `nearest` as they improve, and which rows show a sign of trouble."""
         scores, labels = self._ask_model(x)
         classes = self._shortlist(x, scores, labels)
         softness = x.new_full((len(x),), self.effort.softness)

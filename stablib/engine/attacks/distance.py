@@ -12,7 +12,6 @@ from stablib.engine.attacks.witnesses import Witnesses
 from stablib.engine.network.classifier import Classifier
 from stablib.engine.network.inputs import Box, box_in_words
 from stablib.engine.network.isolation import isolated
-from stablib.engine.network.oracle import Oracle
 from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.schedule import Schedule, scheduled
 
@@ -113,10 +112,13 @@ def boundary_distance(
     Returns:
         Distances, points (in the model's float type) and a mask of successes, on x's device.
     """
-    with scheduled(seconds) as schedule:
+    with scheduled(seconds, keeps_partial=True) as schedule:
         setup = set_up(model, x, box, threshold, scale)
         upper = Witnesses(setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts)
-        schedule.run(upper.steps(schedule), widths=upper.distance.clone)
+        if seconds is None:
+            schedule.run(upper.steps())
+        else:
+            schedule.run_to_deadline(upper.timed_steps(), upper.spare_steps(), upper.distance.clone)
         found = result_of(upper, schedule)
     device = x.device if isinstance(x, Tensor) else "cpu"
     tensors = {name: getattr(found, name).to(device) for name in ("distance", "points", "found")}
@@ -143,14 +145,13 @@ def result_of(upper: Witnesses, schedule: Schedule) -> BoundaryDistance:
 
 
 def witnesses(
-    model: Classifier | Oracle,
+    model: Classifier,
     x: Tensor,
     box: Box,
     norm: str,
     effort: str,
     *,
     seed: int = 0,
-    max_queries: int | None = None,
     starts: Any = None,
     recheck: bool = True,
 ) -> BoundaryDistance:
@@ -158,8 +159,7 @@ def witnesses(
 
     Without `recheck`, no row is searched again at high effort.
     """
-    setup = Setup(model, x, box, model if isinstance(model, Classifier) else None)
-    with scheduled(keeps_partial=False) as schedule:
-        upper = Witnesses(setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts)
-        schedule.run(upper.steps(schedule, recheck))
+    upper = Witnesses(Setup(model, x, box, model), norm, effort, seed=seed, starts=starts)
+    with scheduled() as schedule:
+        schedule.run(upper.steps(recheck))
         return result_of(upper, schedule)

@@ -252,7 +252,7 @@ def robust_error(
         raise ValueError("steps, targets and restarts must each be at least 1")
     x, y = gathered(x, y)
     threat, effort = Threat(epsilon, norm), _Effort(steps, targets, restarts, seed)
-    with scheduled(seconds, keeps_partial=False) as schedule:
+    with scheduled(seconds) as schedule:
         setup = set_up(model, x, box, threshold, scale)
         broken = _least_margins(setup, y, threat, effort, schedule) <= 0
     return int(broken.sum()) / len(broken)
@@ -270,7 +270,7 @@ def least_margins(
     scale: Any = None,
 ) -> Tensor:
     """Return the least margin found for each row: positive unless `robust_error` counts the row."""
-    with scheduled(seconds, keeps_partial=False) as schedule:
+    with scheduled(seconds) as schedule:
         setup = set_up(model, x, threat.box, threshold, scale)
         return _least_margins(setup, y, threat, _USUAL_EFFORT, schedule)
 
@@ -324,7 +324,10 @@ def _least_margins(
             doubts.extend(gradient_doubts(gradients(), x[least > 0]))
 
     doubts: list[str] = []
-    schedule.run(steps(), widths=lambda: (least > 0).double())
+    if schedule.seconds is None:
+        schedule.run(steps())
+    else:
+        schedule.run_to_deadline(steps(), (), widths=lambda: (least > 0).double())
     schedule.warn_if_cut_short("the robust error may be too low", stacklevel=5)
     for doubt in doubts:
         warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=4)

@@ -24,7 +24,7 @@ from stablib.engine.network.gradients import (
 from stablib.engine.network.inputs import batch_size, checked_box, checked_inputs, clipped, flat_box
 from stablib.engine.network.oracle import Oracle
 from stablib.engine.network.setup import STRETCHES, Setup
-from stablib.engine.schedule import Schedule, Step
+from stablib.engine.schedule import Step
 
 DOUBTFUL = 0.03  # a thorough search that comes this much nearer casts doubt on the rest
 FEW_FEATURES = 512  # up to here, labels often lead nearer to a step than its surrogate does
@@ -33,6 +33,7 @@ _LEAST_CHECKED, _MOST_CHECKED, _ROWS_FOR_A_CHECK = 2, 8, 250
 _ROUGH_QUERIES = 200
 # With so few features, starts often end at different boundaries, and further ones cost little.
 _TINY, _TINY_RESTARTS = 32, 5
+_UNCONVERGED = "the search has not converged, so try effort='high'"
 
 
 class Witnesses:
@@ -66,41 +67,47 @@ class Witnesses:
         self.x, self.box = searched.x.flatten(1), flat_box(searched.box, searched.x)
         self.starts = setup.in_units(clipped(starts, checked_box(setup.box, setup.x))).flatten(1)
         self.generator = torch.Generator(self.x.device).manual_seed(seed)
+        self.rows = torch.arange(len(self.x), device=self.x.device)
         self.points = torch.full_like(self.x, math.nan)
         self.distance = torch.full_like(self.x[:, 0], math.inf)
         self.is_suspect = torch.zeros_like(self.distance, dtype=torch.bool)
         self.is_searched = False  # every row, at the given effort
         self.checked, self.nearer, self.doubts = 0, math.nan, list[str]()
 
-    def steps(self, schedule: Schedule, recheck: bool = True) -> Iterator[Step]:
+    def steps(self, recheck: bool = True) -> Iterator[Step]:
         """Search at the given effort, and check a few rows if there is a sign of trouble."""
-        rows, is_capped = torch.arange(len(self.x), device=self.x.device), bool(self.max_queries)
-        is_slow = self.x.shape[1] >= MANY_FEATURES  # so Ctrl-C should find something done
-        if not is_capped and (schedule.is_timed or is_slow):
-            yield self._step("the rough search", rows, "rough")
-        if not is_capped and schedule.is_timed and is_slow and self.effort != "low":
-            yield self._step("the search at low effort", rows, "low")
-        yield self._step("the search", rows, self.effort)
+        if self.x.shape[1] >= MANY_FEATURES and not self.max_queries:  # so Ctrl-C finds something
+            yield self._step("the rough search", self.rows, "rough")
+        yield from self._searched(recheck)
+
+    def timed_steps(self) -> Iterator[Step]:
+        """Do the same, after cheaper searches that give every row a witness soon."""
+        if not self.max_queries:
+            yield self._step("the rough search", self.rows, "rough")
+            if self.effort != "low":
+                yield self._step("the search at low effort", self.rows, "low")
+        yield from self._searched(recheck=True)
+
+    def spare_steps(self) -> Iterator[Step]:
+        if not self.max_queries:
+            for effort in list(EFFORTS)[list(EFFORTS).index(self.effort) + 1 :]:
+                yield self._step(f"the search at {effort} effort", self.rows, effort)
+            self.doubts = [doubt for doubt in self.doubts if doubt != _UNCONVERGED]
+
+    def _searched(self, recheck: bool) -> Iterator[Step]:
+        yield self._step("the search", self.rows, self.effort)
         self.is_searched = True
-        if is_capped or self.effort == "high":
+        suspects = self.rows[self.is_suspect]
+        if self.max_queries or self.effort == "high" or not (recheck and len(suspects)):
             return
-        if recheck and self.is_suspect.any():
-            suspects = rows[self.is_suspect]
-            count = min(
-                len(suspects), _MOST_CHECKED, _LEAST_CHECKED + len(rows) // _ROWS_FOR_A_CHECK
-            )
-            checked = suspects[(2 * rows[:count] + 1) * len(suspects) // (2 * count)]
-            before = self.distance[checked]
-            yield self._step("the check at high effort", checked, "high")
-            ratios = self.distance[checked] / before
-            self.checked, self.nearer = count, float(1 - ratios.nan_to_num(1).mean())
-            if self.nearer > DOUBTFUL:
-                self.doubts.append("the search has not converged, so try effort='high'")
-        if schedule.is_timed:
-            for effort in ("default", "high")[self.effort == "default" :]:
-                step = self._step(f"the search at {effort} effort", rows, effort)
-                yield replace(step, is_extra=True)
-            self.doubts = self.doubts[: -1 if self.nearer > DOUBTFUL else None]
+        count = min(len(suspects), _MOST_CHECKED, _LEAST_CHECKED + len(self.x) // _ROWS_FOR_A_CHECK)
+        checked = suspects[(2 * self.rows[:count] + 1) * len(suspects) // (2 * count)]
+        before = self.distance[checked]
+        yield self._step("the check at high effort", checked, "high")
+        ratios = self.distance[checked] / before
+        self.checked, self.nearer = count, float(1 - ratios.nan_to_num(1).mean())
+        if self.nearer > DOUBTFUL:
+            self.doubts.append(_UNCONVERGED)
 
     def keep(self, rows: Tensor, points: Tensor) -> None:
         """Keep each point that is nearer than its row's best."""

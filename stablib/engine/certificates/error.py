@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +10,13 @@ from torch import Tensor, nn
 
 from stablib.engine.attacks.within_radius import Threat, ascend
 from stablib.engine.certificates.core.ball import BallProof
+from stablib.engine.certificates.lipschitz import CHEAPEST
 from stablib.engine.certificates.local import crown, in_balls, proven_by_cases, proven_by_relaxing
 from stablib.engine.certificates.proof import Proof
 from stablib.engine.certificates.radius import ROUNDING
 from stablib.engine.certificates.tuning import ball, branching
 from stablib.engine.certificates.tuning.budget import Costs
-from stablib.engine.certificates.tuning.semidefinite import ROUNDS, Round, is_relaxable
+from stablib.engine.certificates.tuning.semidefinite import ROUNDS, Round
 from stablib.engine.certificates.tuning.work import PER_SECOND, POINT_BUDGET, row_costs
 from stablib.engine.network.classifier import prepare
 from stablib.engine.network.inputs import BoxOrAuto, batch_size, gathered
@@ -68,7 +68,7 @@ def certified_error(
     if effort not in EFFORTS:
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
     threat, (x, y) = Threat(epsilon, norm), gathered(x, y)
-    with scheduled(seconds, keeps_partial=False) as schedule:
+    with scheduled(seconds) as schedule:
         setup = set_up(model, x, box, threshold, scale)
         is_safe = _Safety(setup, y, threat).proven(schedule, effort).is_safe
     return int((~is_safe).sum()) / len(is_safe)
@@ -94,7 +94,7 @@ def safe_rows(
     scale: Any = None,
 ) -> Proven:
     """Mark the rows that `certified_error` proves, and those that it reached at all."""
-    with scheduled(seconds, keeps_partial=False) as schedule:
+    with scheduled(seconds) as schedule:
         setup = set_up(model, x, threat.box, threshold, scale)
         return _Safety(setup, y, threat).proven(schedule, effort)
 
@@ -108,7 +108,15 @@ class _Safety:
         self.is_safe, self.is_tried = torch.zeros_like(self.is_open), torch.zeros_like(self.is_open)
 
     def proven(self, schedule: Schedule, effort: str) -> Proven:
-        schedule.run(self.steps(schedule, effort), widths=self.is_open.double)
+        _ = self.proof  # a model is refused here, even if no row is open
+        if schedule.seconds is None:
+            schedule.run(self._steps([effort], relaxes_balls=effort == "high"))
+        else:
+            rows, after = self.is_open.nonzero()[:, 0], list(EFFORTS).index(effort) + 1
+            self._keep(rows, self._is_far(CHEAPEST)[rows])
+            steps = self._steps(list(EFFORTS)[:after], relaxes_balls=True)
+            spare = self._local_steps(list(EFFORTS)[after:], relaxes_balls=True)
+            schedule.run_to_deadline(steps, spare, self.is_open.double)
         schedule.warn_if_cut_short("the certified error may be far too high", stacklevel=5)
         return Proven(self.is_safe, self.is_tried | ~self.is_open)
 
@@ -117,38 +125,32 @@ class _Safety:
         setup = self.setup
         return Proof.of(setup.classifier, setup.x, setup.box, self.labels, setup.units)
 
-    def steps(self, schedule: Schedule, effort: str) -> Iterator[Step]:
-        """From cheap to costly. With a limit, a step needs only to fit one row into the rest."""
-        proof, threat, is_timed = self.proof, self.threat, schedule.is_timed
-        is_far = functools.cache(
-            lambda: (_global_margins(proof, threat) > 0) | (not threat.epsilon)
-        )
-        step = self._step("the global bound", lambda i: is_far()[i], len(proof.x))
-        yield replace(step, is_whole=True)
-        rows = self.is_open.nonzero()[:, 0]
-        size = batch_size(proof.x)
-        yield Step("a short attack", rows, size, self._survives, self.is_open.__setitem__)
-        if not self.is_open.any():
-            return
+    def _is_far(self, method: str) -> Tensor:
+        return (_global_margins(self.proof, self.threat, method) > 0) | (not self.threat.epsilon)
 
-        sample = proof.points(self.is_open.nonzero()[:1, 0])
-        costs, can_relax = Costs.of(sample, is_timed), is_relaxable(sample)
-        most = costs.speed * schedule.left() if is_timed else POINT_BUDGET
-        by_crown = threat.norm == "linf" and costs.crown <= most
-        by_ball = costs.least <= most and not (by_crown and can_relax)
-        if by_ball and threat.norm == "linf" and not by_crown:
+    def _steps(self, efforts: list[str], relaxes_balls: bool) -> Iterator[Step]:
+        is_far = functools.cache(self._is_far)
+        yield self._step("the global bound", lambda i: is_far("eclipse")[i], len(self.proof.x))
+        rows, size = self.is_open.nonzero()[:, 0], batch_size(self.proof.x)
+        yield Step("a short attack", rows, size, self._survives, self.is_open.__setitem__)
+        yield from self._local_steps(efforts, relaxes_balls)
+
+    def _local_steps(self, efforts: list[str], relaxes_balls: bool) -> Iterator[Step]:
+        if not (efforts and self.is_open.any()):
+            return
+        costs = Costs.of(self.proof.points(self.is_open.nonzero()[:1, 0]))
+        by_crown = self.threat.norm == "linf" and costs.crown <= POINT_BUDGET
+        by_ball = costs.least <= POINT_BUDGET and not (by_crown and costs.can_relax)
+        if by_ball and self.threat.norm == "linf" and not by_crown:
             say("CROWN would take too long, so the l2 ball around each cube is tried instead")
         if not (by_ball or by_crown):
             say("only the far looser global bound was used, as a local one would cost too much")
-        for each in EFFORTS if is_timed else [effort]:
-            is_extra = list(EFFORTS).index(each) > list(EFFORTS).index(effort)
-            tuning = _TUNINGS[each] if can_relax else None
+        for effort in efforts:
+            tuning = _TUNINGS[effort] if costs.can_relax else None
             if by_crown:
-                yield replace(self._cube_step(each, tuning, most), is_extra=is_extra)
-            if by_ball and (each != "low" or not by_crown):
-                # A ball gets the semidefinite bound only at high effort, or with time to spare.
-                tuning = tuning if is_timed or each == "high" else None
-                yield replace(self._ball_step(most, tuning), is_extra=is_extra)
+                yield self._cube_step(effort, tuning)
+            if by_ball and (effort != "low" or not by_crown):
+                yield self._ball_step(tuning if relaxes_balls else None)
 
     def _step(self, name: str, work: Callable[[Tensor], Tensor], size: int) -> Step:
         return Step(name, self.is_open.nonzero()[:, 0], size, work, self._keep)
@@ -167,7 +169,7 @@ class _Safety:
     def _scores(self) -> Callable[[Tensor], Tensor]:
         return self.setup.searched.classifier.fast_scores(self.setup.searched.x)
 
-    def _cube_step(self, effort: str, tuning: Round | None, budget: float) -> Step:
+    def _cube_step(self, effort: str, tuning: Round | None) -> Step:
         def work(rows: Tensor) -> Tensor:
             points, (for_cases, most_cases) = self.proof.points(rows), EFFORTS[effort]
             bounds = crown(points, self.proof.x.new_full((len(rows),), self.threat.epsilon))
@@ -178,19 +180,21 @@ class _Safety:
             self.is_tried[rows] = True
             if tuning and not is_safe.all():
                 for i in (~is_safe).nonzero()[:, 0].split(self.proof.ball_size):
-                    is_safe[i] = proven_by_relaxing(bounds.taken(i), leads[i], tuning, budget)[0]
+                    is_safe[i] = proven_by_relaxing(
+                        bounds.taken(i), leads[i], tuning, POINT_BUDGET
+                    )[0]
             return is_safe
 
         return self._step(f"the cubes at {effort} effort", work, self.proof.backward_size)
 
-    def _ball_step(self, budget: float, effort: Round | None) -> Step:
+    def _ball_step(self, effort: Round | None) -> Step:
         radius = self.threat.epsilon * self.proof.ball_around(self.threat.norm) / (1 - ROUNDING)
 
         def work(rows: Tensor) -> Tensor:
             proof = BallProof.of(self.proof.points(rows), self.proof.first)
             needed = self.proof.x.new_full((len(rows),), radius)
-            setting = ROUNDING * needed, budget, False, needed
-            in_balls(proof, lambda opened: ball.try_radius(opened, *setting, effort=effort), needed)
+            known = ROUNDING * needed
+            in_balls(proof, lambda opened: ball.try_radius(opened, known, needed, effort), needed)
             self.is_tried[rows] = True
             return proof.radius >= needed
 
@@ -222,26 +226,26 @@ def certified_margins(
         bounds = crown(points, proof.x.new_full((len(i),), epsilon), POINT_BUDGET)
         return _less(points.gaps, bounds.rises())
 
-    parts = proof.parts(torch.arange(len(proof.x), device=proof.x.device))
+    parts = torch.arange(len(proof.x), device=proof.x.device).split(proof.backward_size)
     return _global_margins(proof, threat).fmax(in_parts("CROWN", parts, by_crown, setup.x))
 
 
 @isolated
 def affordable_rows(
-    model: nn.Module, x: Any, norm: str, seconds: float, effort: str = "default"
+    model: nn.Module, x: Any, norm: str, work: float, effort: str = "default"
 ) -> int:
-    """Estimate how many undecided rows of x `certified_error` takes in that time; at least one."""
+    """Estimate how many undecided rows of x `certified_error` takes in that work; at least one."""
     classifier, x = prepare(model, x, labelled=False)
-    costs = Costs.of(sample := Proof.of(classifier, x[:1], None).points(slice(1)))
+    costs = Costs.of(Proof.of(classifier, x[:1], None).points(slice(1)))
     by_crown = norm == "linf" and costs.crown <= POINT_BUDGET
     cost = costs.crown if by_crown else min(costs.usual, POINT_BUDGET)
     if by_crown and effort != "low":
-        cost += EFFORTS[effort][0] + is_relaxable(sample) * _RELAXED_CUBE * costs.usual
-    return int(min(len(x), max(1, seconds * costs.speed / cost)))
+        cost += EFFORTS[effort][0] + costs.can_relax * _RELAXED_CUBE * costs.usual
+    return int(min(len(x), max(1, work * costs.budgets / cost)))
 
 
-def _global_margins(proof: Proof, threat: Threat) -> Tensor:
-    return _less(proof.gaps - proof.stray, threat.epsilon * proof.constants("eclipse", threat.norm))
+def _global_margins(proof: Proof, threat: Threat, method: str = "eclipse") -> Tensor:
+    return _less(proof.gaps - proof.stray, threat.epsilon * proof.constants(method, threat.norm))
 
 
 def _less(gaps: Tensor, rises: Tensor) -> Tensor:

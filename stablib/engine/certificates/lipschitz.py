@@ -16,6 +16,7 @@ from stablib.engine.network.isolation import isolated
 from stablib.engine.network.layers import Activation, Affine, Dense, Reshape
 
 METHODS = ("spectral", "eclipse", "tuned")
+CHEAPEST = "frobenius"  # far looser than any of those, but it decomposes no matrix
 _FEW_CLASSES = 100  # whose square matrix costs nothing
 _MIXING_ERROR = 1e-12  # covers the rounding of a QR factorisation
 
@@ -87,7 +88,7 @@ def grams(chain: Graph, method: str) -> list[Tensor]:
     layers, zero = list(chain.layers[:-1]), chain.last.weight @ chain.last.weight.T * 0
     weights, activated = [chain.last.weight], False
     # Peel off the final run of dense layers and monotone activations, which ECLipsE can take.
-    while layers and method not in ("spectral", "rough"):
+    while layers and method not in ("spectral", "rough", CHEAPEST):
         layer = layers[-1]
         if isinstance(layer, Dense):
             joined = [layer.weight, weights[0]] if activated else [weights[0] @ layer.weight]
@@ -101,7 +102,7 @@ def grams(chain: Graph, method: str) -> list[Tensor]:
         elif not isinstance(layer, Reshape):
             break
         layers.pop()
-    stretch = _value_bounds(chain.nodes[: len(layers)], method == "rough")[-1]
+    stretch = _value_bounds(chain.nodes[: len(layers)], method)[-1]
     if not (stretch and all(weight.any() for weight in weights)):
         return [zero]
     found = [gram * stretch**2 for gram in output_grams(weights, method == "tuned", chain.tuning)]
@@ -119,11 +120,11 @@ def output_grams(
     return found
 
 
-def _value_bounds(nodes: Sequence[Node], is_rough: bool) -> list[float]:
+def _value_bounds(nodes: Sequence[Node], method: str) -> list[float]:
     """Return a Lipschitz constant of the input and of each output. Only a constant gets 0."""
     bounds = [1.0]
     for layer, sources in nodes:
-        bounds.append(stretched(layer, [bounds[s] for s in sources], is_rough))
+        bounds.append(stretched(layer, [bounds[s] for s in sources], method))
         if bounds[-1]:
             within_range(torch.tensor(bounds[-1], dtype=torch.float64, device="cpu") ** 2)
     return bounds

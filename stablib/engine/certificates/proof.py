@@ -9,12 +9,13 @@ from torch import Tensor
 
 from stablib.engine.certificates.core.backward import Points
 from stablib.engine.certificates.core.generators import Generators, first_generators, live_widths
-from stablib.engine.certificates.lipschitz import pair_constants
+from stablib.engine.certificates.lipschitz import CHEAPEST, pair_constants
 from stablib.engine.network.classifier import Classifier
 from stablib.engine.network.graph import Graph, lowered
 from stablib.engine.network.inputs import Box, batch_size, batches, flat_box
 from stablib.engine.network.layers import Scale, Units
 from stablib.engine.network.memory import most_values
+from stablib.engine.network.tracing import UnsupportedModel
 
 # In a batch. Small networks gain from batches, and large ones do not.
 _BACKWARD_VALUES, _BALL_VALUES = 2**16, 2**20
@@ -69,10 +70,6 @@ class Proof:
     def points(self, rows: Tensor | slice) -> Points:
         return Points.of(self.lowered, self.x[rows], self.labels[rows], self.box, self.stray)
 
-    def parts(self, rows: Tensor) -> list[Tensor]:
-        """Cut the rows into batches for the backward bounds."""
-        return list(rows.split(self.backward_size)) if len(rows) else []
-
     @functools.cached_property
     def backward_size(self) -> int:
         values = sum(shape.numel() for shape in self.points(slice(1)).shapes)
@@ -94,7 +91,12 @@ class Proof:
     def constants(self, method: str, norm: str) -> Tensor:
         """Return a global Lipschitz constant of each gap, (rows, classes)."""
         graph = self._in_units(self.graph, Scale)
-        return pair_constants(graph, method, self.labels) * self.ball_around(norm)
+        try:
+            return pair_constants(graph, method, self.labels) * self.ball_around(norm)
+        except UnsupportedModel:
+            if method != CHEAPEST:  # which may leave float64's range where a finer bound does not
+                raise
+            return torch.full_like(self.gaps, math.inf)
 
     def ball_around(self, norm: str) -> float:
         """Return the l2 radius of the smallest ball that holds the unit ball of the norm."""

@@ -15,12 +15,14 @@ from stablib.bounds.result import Bound
 from stablib.display.exports import write_csv
 from stablib.engine.attacks.within_radius import DoubtfulResult, pgd, robust_error
 from stablib.engine.certificates.lipschitz import METHODS, chain_bound
+from stablib.engine.certificates.tuning.budget import ALLOWANCE, allowing
+from stablib.engine.certificates.tuning.work import PER_SECOND
 from stablib.engine.network.classifier import margins, percentile, prepare
 from stablib.engine.network.gradients import gradients_for
 from stablib.engine.network.inputs import checked_labels
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.tracing import UnsupportedModel
-from stablib.engine.schedule import ALLOWANCE, CutShort, planning_for, within
+from stablib.engine.schedule import CutShort, within
 from stablib.engine.stability import Stability, measure_stability, standard_error
 from stablib.progress import working
 from stablib.tools.audit.case import Case
@@ -65,7 +67,7 @@ def examine(case: Case, subject: Subject) -> Findings:
     is_patient = case.options.effort == "high"
     with (
         warnings.catch_warnings(record=True) as caught,
-        planning_for(ALLOWANCE if is_patient else _PROOF_SECONDS),
+        allowing(ALLOWANCE if is_patient else _PROOF_SECONDS * PER_SECOND),
     ):
         for category in _DOUBTS:
             warnings.simplefilter("always", category)

@@ -10,6 +10,7 @@ from torch import nn
 
 from stablib.engine.attacks.within_radius import Threat, least_margins
 from stablib.engine.certificates.error import affordable_rows, safe_rows
+from stablib.engine.certificates.tuning.work import PER_SECOND
 from stablib.engine.stability import Stability
 from stablib.tools.audit.case import Case
 
@@ -45,7 +46,8 @@ def after_proofs(
     seconds = seconds and seconds / len(efforts)
     for effort in efforts:
         if len(rows := np.flatnonzero(outcomes.isin([UNTRIED, UNDECIDED]))):
-            count = affordable_rows(model, x[rows], threat.norm, seconds or planned, effort)
+            work = math.inf if seconds else planned * PER_SECOND
+            count = affordable_rows(model, x[rows], threat.norm, work, effort)
             rows = rows[np.linspace(0, len(rows) - 1, count).round().astype(int)]
             is_safe = safe_rows(
                 model, x[rows], y[rows], threat, effort=effort, seconds=seconds, **reading

@@ -70,7 +70,7 @@ def test_units_are_a_change_of_coordinates(box):
 def test_a_table_keeps_its_names_and_is_asked_for_its_units():
     table, y = load_breast_cancer(return_X_y=True, as_frame=True)
     pipeline, x = make_pipeline(StandardScaler(), LogisticRegression()).fit(table, y), table[::20]
-    with pytest.raises(ValueError, match="'worst area'.*scale="):
+    with pytest.raises(ValueError, match=r"'worst area'.*scale="):
         stablib.measure_stability(pipeline.predict, x)
     found = stablib.measure_stability(pipeline, x, y[::20], scale=table.std(ddof=0)[::-1])
     weight = pipeline[-1].coef_[0]

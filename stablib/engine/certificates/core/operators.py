@@ -54,10 +54,12 @@ def operator_norm(layer: Layer, p: float = 2) -> float:
     return 1.0  # a reshape
 
 
-def stretched(layer: Layer, bounds: Sequence[float], is_rough: bool = False) -> float:
+def stretched(layer: Layer, bounds: Sequence[float], method: str) -> float:
     """Return an l2 Lipschitz constant of the layer's output, from those of its inputs."""
     match layer:
-        case Conv() if is_rough:
+        case Dense() | Conv() if method == "frobenius":  # by patches, as below
+            return math.sqrt(layer.weight[0, 0].numel()) * float(layer.weight.norm()) * bounds[0]
+        case Conv() if method == "rough":
             return _by_patches(_unit_stride_kernel(layer)) * bounds[0]
         case Sum():
             return bounds[0] + abs(layer.weight) * bounds[1]

@@ -11,7 +11,7 @@ from stablib.engine.certificates.core.ball import BallProof
 from stablib.engine.certificates.tuning.forecast import Forecast
 from stablib.engine.certificates.tuning.semidefinite import Round, Tuner
 from stablib.engine.certificates.tuning.trial import Trial
-from stablib.engine.certificates.tuning.work import PER_SECOND, work
+from stablib.engine.certificates.tuning.work import PER_SECOND, POINT_BUDGET, work
 
 SEARCH_STEPS = 4  # trials at most; most points take two
 SEARCH_BUDGET = 6 * PER_SECOND  # after which only a trial that missed by half is repeated
@@ -82,33 +82,25 @@ def search(proof: BallProof, known: Tensor, budget: float, light_tuning: bool) -
             break
 
 
-def try_radius(
-    proof: BallProof,
-    known: Tensor,
-    budget: float,
-    light_tuning: bool,
-    radius: Tensor,
-    *,
-    effort: Round | None = None,
-) -> None:
+def try_radius(proof: BallProof, known: Tensor, radius: Tensor, effort: Round | None) -> None:
     """Make one trial at this radius, on the points where the forecast gives it a chance."""
-    plan = _plan(proof.points, known, budget, light_tuning or effort is not None)
+    plan = _plan(proof.points, known, POINT_BUDGET, light_tuning=effort is not None)
     chance = _CHANCE * (_RELAXED_START if effort else 1) * plan.start
     rows = (chance.minimum(plan.ceiling) >= radius).nonzero()[:, 0]
     if len(rows):
         plan.attempt(proof, rows, radius[rows], effort)
 
 
-def relax(proof: BallProof, known: Tensor, aims: Tensor, budget: float, effort: Round) -> Tensor:
+def relax(proof: BallProof, known: Tensor, aims: Tensor, effort: Round) -> Tensor:
     """Make one trial with the semidefinite bound. Returns the radii to aim at in the next.
 
     Where an aim is NaN, it is made up from the radius that is known.
     """
-    plan = _plan(proof.points, known, budget / RELAXED_PASSES, light_tuning=True)
+    plan = _plan(proof.points, known, math.inf, light_tuning=True)
     start = (_RELAXED_START * known).fmax(_RELAXED_FORECAST * plan.start)
     aims = aims.where(~aims.isnan(), start * (_RELAXED_IN_A_BOX if proof.points.room else 1))
     farthest = _BEYOND_LINEAR * plan.forecast.linear.to(aims).fmax(known)
-    aims = aims.minimum(plan.ceiling).minimum(farthest)
+    aims = aims.minimum(farthest)
     rows = (aims > known).nonzero()[:, 0]
     if len(rows):
         held, reached = plan.attempt(proof, rows, aims[rows], effort)

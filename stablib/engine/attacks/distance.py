@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from stablib.engine.attacks.witnesses import Witnesses
 from stablib.engine.network.classifier import Classifier
-from stablib.engine.network.inputs import Box
+from stablib.engine.network.inputs import Box, box_in_words
 from stablib.engine.network.isolation import isolated
-from stablib.engine.network.oracle import Oracle
 from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.schedule import Schedule, scheduled
 
@@ -32,7 +31,8 @@ class BoundaryDistance:
         cut_short: what `seconds` or Ctrl-C left undone; None if nothing.
         is_unfinished: some row did not get the search at the effort that was asked for.
         moves: for rows of features, a table of each one's change, in its own units.
-        units: what `scale` gave each feature; None without it.
+        units: what `scale` gave each feature; None where every unit is 1.
+        box: the limits within which the search stayed; None for all of space.
     """
 
     distance: Tensor
@@ -45,6 +45,7 @@ class BoundaryDistance:
     is_unfinished: bool = False
     moves: pd.DataFrame | None = None
     units: Tensor | None = None
+    box: Box = None
 
     @property
     def features(self) -> pd.Series:
@@ -72,7 +73,8 @@ class BoundaryDistance:
     def __repr__(self) -> str:
         found, mean = int(self.found.sum()), float(self.distance[self.found].mean())
         bound = f"Mean distance ≤ {mean:.4g}" if found else "A boundary point was found"
-        return f"{bound} on {found} of {len(self.found)} samples{self.remarks}"
+        where = box_in_words(self.box)
+        return f"{bound} on {found} of {len(self.found)} samples, {where}{self.remarks}"
 
 
 @isolated
@@ -105,14 +107,18 @@ def boundary_distance(
             beyond `effort`. Without it the result repeats exactly.
         scale: the features' units, so that a move d has the length of d / scale: numbers that fit
             a sample, a dict by column name, or "std". A feature whose unit is 0 stays where it is.
+            It must be given where the features' spreads differ over tenfold, pixels aside.
 
     Returns:
         Distances, points (in the model's float type) and a mask of successes, on x's device.
     """
-    with scheduled(seconds) as schedule:
+    with scheduled(seconds, keeps_partial=True) as schedule:
         setup = set_up(model, x, box, threshold, scale)
         upper = Witnesses(setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts)
-        schedule.run(upper.steps(schedule), widths=upper.distance.clone)
+        if seconds is None:
+            schedule.run(upper.steps())
+        else:
+            schedule.run_to_deadline(upper.timed_steps(), upper.spare_steps(), upper.distance.clone)
         found = result_of(upper, schedule)
     device = x.device if isinstance(x, Tensor) else "cpu"
     tensors = {name: getattr(found, name).to(device) for name in ("distance", "points", "found")}
@@ -134,18 +140,18 @@ def result_of(upper: Witnesses, schedule: Schedule) -> BoundaryDistance:
         is_unfinished=not upper.is_searched,
         moves=moves,
         units=setup.units,
+        box=setup.box,
     )
 
 
 def witnesses(
-    model: Classifier | Oracle,
+    model: Classifier,
     x: Tensor,
     box: Box,
     norm: str,
     effort: str,
     *,
     seed: int = 0,
-    max_queries: int | None = None,
     starts: Any = None,
     recheck: bool = True,
 ) -> BoundaryDistance:
@@ -153,8 +159,7 @@ def witnesses(
 
     Without `recheck`, no row is searched again at high effort.
     """
-    setup = Setup(model, x, box, model if isinstance(model, Classifier) else None)
-    with scheduled(keeps_partial=False) as schedule:
-        upper = Witnesses(setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts)
-        schedule.run(upper.steps(schedule, recheck))
+    upper = Witnesses(Setup(model, x, box, model), norm, effort, seed=seed, starts=starts)
+    with scheduled() as schedule:
+        schedule.run(upper.steps(recheck))
         return result_of(upper, schedule)

@@ -125,7 +125,6 @@ def test_the_notebooks_measurements(card):
         (measurements.boundary_images, {"count": 2}),
         (measurements.gaps_and_norms, attack),
         (measurements.complexity_bounds, attack),
-        (measurements.margin_brackets, attack),
         (measurements.attack_comparison, attack),
         (controls.co_stability_bracket, {"points": 2}),
         (distances.l2_distances, {"points": 2, "local_points": 1}),

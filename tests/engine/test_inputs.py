@@ -149,6 +149,11 @@ def test_nullable_sparse_and_reordered_tables_are_measured(model):
         stablib.measure_stability(model, x.convert_dtypes())
 
 
+def test_whole_numbers_that_pandas_made_nullable_are_measured():
+    table = pd.DataFrame({"age": [20.0, 30.0]}).convert_dtypes()
+    assert stablib.measure_stability(linear([[1], [0]]), table).lower == approx(25)
+
+
 @pytest.mark.parametrize("dtype", [torch.long, torch.float32])
 def test_tokens_have_no_distance(dtype):
     model = nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(6, 2))

@@ -70,7 +70,7 @@ def checked_inputs(x: Any, box: Box, has_embedding: bool = False) -> Tensor:
             f"x has shape {tuple(x.shape)}, so it is empty or has no rows of features. "
             "Pass at least one sample, with samples along the first axis."
         )
-    if has_embedding and not are_images(x) and torch.equal(x, x.long().to(x)):
+    if has_embedding and not are_images(x) and x.max() > 1 and torch.equal(x, x.long().to(x)):
         raise ValueError(
             "x holds token numbers for an nn.Embedding, and tokens have no distance. Measure after "
             "the embedding: pass its output as x, and the layers that follow it as the model."

@@ -118,7 +118,7 @@ def set_up(model: Any, x: Any, box: BoxOrAuto, threshold: float | None, scale: A
             f"the columns {text} of x hold no numbers, so no distance is defined. Encode them, "
             "and give them the unit 0 in scale to hold them still."
         )
-    if columns and x.dtypes.nunique() > 1:
+    if columns and (x.dtypes.nunique() > 1 or not isinstance(x.dtypes.iloc[0], np.dtype)):
         x = x.astype(float)
     subject: Classifier | Oracle
     given = None if isinstance(box, str) and box == "auto" else cast(Box, box)

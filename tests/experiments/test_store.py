@@ -88,6 +88,7 @@ def test_everything_that_affects_training_is_in_the_key(job):
         "network": "step",
         "to_the_cap": True,
         "exact_statistics": True,
+        "architecture": lambda *_: None,
     }
     assert changes.keys() == vars(MLP).keys() - {"dataset"}
     keys = {replace(job, run=replace(MLP, **{k: v})).entry.key for k, v in changes.items()}

@@ -17,6 +17,7 @@ from stablib.experiments.settings import overridden, reject_unknown
 from stablib.tools.readers.options import WARNING, Options, first_few
 from stablib.tools.readers.samples import as_text, channels_first, scaled
 from stablib.tools.readers.sources import has_parts, read_source
+from stablib.tools.readers.spreadsheet import counters
 from stablib.training.data import Data, Split
 
 TEST_SHARE = 0.2
@@ -172,7 +173,15 @@ def _part(data: Any, split: str, options: Options, notes: list[str]) -> _Part:
         raise ValueError(
             f"x must hold numbers ({error}); encode or drop the other columns"
         ) from None
-    return _Part(*_checked(values, y), None if isinstance(x.columns, pd.RangeIndex) else [*x])
+    part = _Part(*_checked(values, y), None if isinstance(x.columns, pd.RangeIndex) else [*x])
+    if part.columns and split == "train":
+        ids, suspects = counters(x.rename(columns=str), part.x.astype(float))
+        if names := [part.columns[k] for k in sorted({*ids, *suspects})]:
+            raise ValueError(
+                f"{names} of x seem to count or group the rows, which can give the labels away. "
+                f"Pass x.drop(columns={names}), or x.to_numpy() if they are features."
+            )
+    return part
 
 
 def _read_once(data: Any, is_trained_on: bool) -> _Part:

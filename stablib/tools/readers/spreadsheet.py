@@ -41,7 +41,7 @@ def read_spreadsheet(
     x = numbers_in(path, table, options.decimal, has_points, notes)
     _refuse_other_lines(path, table, x)
 
-    ids, suspects = ([], []) if "none" in options.ignore_columns else _counters(table, x)
+    ids, suspects = ([], []) if "none" in options.ignore_columns else counters(table, x)
     if chosen is None:
         label = _label_column(path, table, x, ids, fits)
     features = [k for k in range(x.shape[1]) if k != label]
@@ -99,7 +99,7 @@ def _refuse_other_lines(path: Path, table: pd.DataFrame, x: np.ndarray) -> None:
         raise ValueError(f"line {table.index[-1]} of {path} is the sum of the others; remove it")
 
 
-def _counters(table: pd.DataFrame, x: np.ndarray) -> tuple[list[int], list[int]]:
+def counters(table: pd.DataFrame, x: np.ndarray) -> tuple[list[int], list[int]]:
     """Return the columns that number the rows, and those that may number or group them."""
     ids, suspects = [], []
     for k, name in enumerate(table.columns):

@@ -171,4 +171,11 @@ COUNTERS = {"No": range(1, 61), "patient_id": np.arange(60) // 4, "sample_id": n
 def test_a_column_that_counts_the_rows_is_no_feature(compare, tmp_path, name):
     table = pd.DataFrame({name: COUNTERS[name], **dict(zip("abcd", X.numpy().T, strict=True))})
     table.assign(label=np.sort(Y.numpy())).to_csv(path := tmp_path / "d.csv", index=False)
-    assert compare({"a": line}, path).jobs[0].data.columns == tuple("abcd")
+    with pytest.raises(ValueError, match=rf"x.drop\(columns=\['{name}'\]"):
+        compare({"a": line}, (table, Y), scale="std")
+    reading = {}
+    if name == "patient_id":  # it might be a feature
+        with pytest.raises(ValueError, match=r"reading=\{'ignore_columns'"):
+            compare({"a": line}, path, scale="std")
+        reading = {"ignore_columns": [name]}
+    assert compare({"a": line}, path, reading=reading).jobs[0].data.columns == tuple("abcd")

@@ -18,7 +18,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"stablib: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("stablib: interrupted; the same command resumes", file=sys.stderr)
+        sequel = (
+            "no report was left half written" if command is _audit else "the same command resumes"
+        )
+        print(f"stablib: interrupted; {sequel}", file=sys.stderr)
         return 130
     return 0
 
@@ -105,18 +108,18 @@ def _parser() -> argparse.ArgumentParser:
     audit("--effort", choices=["low", "default", "high"], help="of the boundary search")
     audit("--seconds", help="the time to spend on measuring each model")
     audit("--scale", nargs="+", help="each column's unit, as std or NAME=UNIT ...; or one number "
-          "to divide the values by (default: 255 for 8-bit images)")  # fmt: skip
+          "to divide the values by, 1 to keep them (default: 255 for 8-bit images)")  # fmt: skip
     audit("--layout", choices=["nchw", "nhwc"], help="the order of the data's image axes")
     audit("--shape", nargs="+", help="the shape of one sample, as the model takes it")
     audit("--resize", metavar="SIDE", help="resize and centre-crop the images of a folder")
     audit("--keys", nargs="+", metavar="KEY", help="the arrays of inputs and labels in the file")
     audit("--label-column", metavar="NAME", help="in a CSV; none if there are no labels")
     audit(
-        "--ignore-columns", nargs="+", metavar="NAME", help="in a CSV: columns that are no features"
+        "--ignore-columns", nargs="+", metavar="NAME", help="columns that are no features, or none"
     )
     audit("--decimal", choices=[".", ","], help="in a CSV: the decimal mark")
     audit("--header", choices=["yes", "no"], help="in a table: whether its first line is names")
-    audit("--encoding", help="of a CSV, such as cp1250 or shift_jis")
+    audit("--encoding", help="of a CSV, such as cp1250 or utf-16 (default: UTF-8)")
     audit("--background", choices=["white", "black"], help="behind transparent images")
     audit("--weights-key", metavar="KEY", help="where a checkpoint holds several sets of weights")
     audit("--no-labels", action="store_const", const=True, help="ignore the data's labels")

@@ -18,10 +18,12 @@ from stablib.experiments.settings import Settings
 from stablib.experiments.store import chosen_folder, open_store
 from stablib.experiments.workers import choose_device
 from stablib.tools.audit.models import Normalised, Subject, load_subjects
-from stablib.tools.readers.options import WARNING, Options, first_few
+from stablib.tools.audit.order import ask_for_classes
+from stablib.tools.readers.options import Options, first_few
 from stablib.tools.readers.samples import Samples, load_samples
-from stablib.tools.readers.splits import repeats
 from stablib.training.runs import MLPRun
+
+__all__ = ["open_case"]
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,18 @@ class Case:
         return chosen_folder(self.options.out_dir, "STABLIB_OUT", "reports/audit")
 
     @property
+    def reading(self) -> dict[str, Any]:
+        """What every measurement is told, so that the engine assumes nothing."""
+        scale = 1 if self.units is None else self.units
+        return {"box": self.box, "scale": scale, "threshold": self.options.threshold}
+
+    @property
     def threat(self) -> dict[str, Any] | None:
         """The settings of every attack of fixed radius; None if there is no radius."""
         options = self.options
         if options.epsilon is None or math.isnan(options.epsilon):
             return None
-        names = ("epsilon", "norm", "threshold")
-        return {"box": self.box, "scale": self.units} | {
-            name: getattr(options, name) for name in names
-        }
+        return self.reading | {"epsilon": options.epsilon, "norm": options.norm}
 
     @property
     def scale(self) -> str:
@@ -85,11 +90,6 @@ def open_case(options: Options) -> Case:
                 "--data and --train-data have their columns in different orders; save both in the "
                 "order that the model takes"
             )
-        if count := int(repeats(train.x, test.x).sum()):
-            notes.append(
-                f"{WARNING} {count} of the test samples are also training samples, so the gaps "
-                "are too small."
-            )
     parts = [test, train] if train else [test]
     box = _box(options, parts, notes)
     if options.epsilon is None:  # 8/255 means something for pixels only
@@ -101,17 +101,30 @@ def open_case(options: Options) -> Case:
             f"The model sees (x − {list(options.mean)}) / {list(options.std)}. Distances are in "
             "the units of x, before that step."
         )
+    predictions = []
     for subject in subjects:
-        for part in parts:
-            prepare(moved(subject.model, device), part.x, box, options.threshold)
+        model = moved(subject.model, device)
+        (classifier, x), *_ = (prepare(model, part.x, box, options.threshold) for part in parts)
+        with torch.no_grad():
+            predictions.append(classifier.labels(x).cpu().numpy())
+    if test.y is not None and not options.classes:
+        ask_for_classes(test.y.numpy(), predictions, test.class_names)
     units = _units(options, train or test, notes)
     return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)), units, asked)
 
 
 def _units(options: Options, samples: Samples, notes: list[str]) -> Tensor | None:
-    if options.units is None:
-        return None
     names = samples.columns or [str(k + 1) for k in range(samples.x[0].numel())]
+    if options.units is None:
+        try:
+            if options.scale is None and not samples.picture:
+                checked_units(None, samples.x, samples.columns)
+        except ValueError as error:
+            raise ValueError(
+                f"{str(error).partition(' Pass ')[0]} Pass --scale std, --scale NAME=UNIT for each "
+                "column, or --scale 1 if that is meant."
+            ) from None
+        return None
     units = checked_units(options.units, samples.x, names)
     assert units is not None
     listed = [f"{name} = {unit:.3g}" for name, unit in zip(names, units.flatten(), strict=True)]
@@ -134,11 +147,20 @@ def _demonstration(options: Options) -> Options:
 
 
 def _are_pixels(parts: list[Samples]) -> bool:
-    return all(part.picture and part.x.min() >= 0 and part.x.max() <= 1 for part in parts)
+    return all(part.picture and _lies_in_the_unit_box(part) for part in parts)
+
+
+def _lies_in_the_unit_box(samples: Samples) -> bool:
+    return bool(samples.x.min() >= 0 and samples.x.max() <= 1)
 
 
 def _box(options: Options, parts: list[Samples], notes: list[str]) -> Box:
     box = (0.0, 1.0) if _are_pixels(parts) and options.box is None else options.box
+    if box is None and options.epsilon and all(_lies_in_the_unit_box(part) for part in parts):
+        raise ValueError(
+            "the values lie within [0, 1] but are not images, so it is unclear whether an attack "
+            "may leave that range. Pass --box 0 1 if it may not, or --box none if it may."
+        )
     if box is None or len(box) != 2:
         notes.append("Attacks may move the values without limit; --box sets limits.")
         return None

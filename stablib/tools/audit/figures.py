@@ -11,6 +11,8 @@ from stablib.tools.audit.case import Case
 from stablib.tools.audit.findings import Findings
 from stablib.tools.audit.summary import up
 
+__all__ = ["accuracy_bands", "class_brackets", "least_stable"]
+
 
 def class_brackets(table: pd.DataFrame) -> Figure:
     """Draw the bracket of each class, from the table of `per_class`."""

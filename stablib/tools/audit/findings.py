@@ -4,11 +4,13 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from stablib.bounds.norms import model_norms
 from stablib.bounds.result import Bound
@@ -18,22 +20,29 @@ from stablib.engine.certificates.lipschitz import METHODS, chain_bound
 from stablib.engine.certificates.tuning.budget import ALLOWANCE, allowing
 from stablib.engine.certificates.tuning.work import PER_SECOND
 from stablib.engine.network.classifier import margins, percentile, prepare
-from stablib.engine.network.gradients import gradients_for
-from stablib.engine.network.inputs import checked_labels
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.tracing import UnsupportedModel
 from stablib.engine.schedule import CutShort, within
 from stablib.engine.stability import Stability, measure_stability, standard_error
 from stablib.progress import working
 from stablib.tools.audit.case import Case
+from stablib.tools.audit.folder import SAMPLES, replacing
 from stablib.tools.audit.models import Subject
 from stablib.tools.audit.outcomes import ATTACKED, PROVEN, WRONG, after_attack, after_proofs
 from stablib.tools.readers.samples import Samples
+from stablib.tools.readers.splits import repeats
 
-# Without --seconds, certificates are planned by estimates, so that an audit repeats exactly and a
-# small CNN's takes about a minute.
-_PROOF_SECONDS = 15
-_LEAST_SECONDS = 0.01
+__all__ = [
+    "chance_warning",
+    "examine",
+    "per_class",
+    "sample_table",
+    "side_by_side",
+    "write_samples",
+]
+
+_PROOF_WORK = 15 * PER_SECOND  # for the distances, so that a small CNN's audit takes a minute
+_LEAST_SECONDS = 0.01  # that a step is given once the deadline has passed
 _MORE_TIME = "lower --limit, or allow more time with --seconds"
 _DOUBTS = (DoubtfulResult, CutShort)
 
@@ -64,127 +73,132 @@ class Findings:
 @isolated
 def examine(case: Case, subject: Subject) -> Findings:
     """Make every measurement of the audit on one model."""
-    is_patient = case.options.effort == "high"
     with (
         warnings.catch_warnings(record=True) as caught,
-        allowing(ALLOWANCE if is_patient else _PROOF_SECONDS * PER_SECOND),
+        allowing(ALLOWANCE if case.options.effort == "high" else _PROOF_WORK),
     ):
         for category in _DOUBTS:
             warnings.simplefilter("always", category)
-        findings = _examined(case, subject, _Clock(case.options.seconds))
-    told = [str(each.message) for each in caught if each.category in _DOUBTS]
-    return replace(findings, doubts=tuple(dict.fromkeys([*findings.doubts, *told])))
+        findings = _examined(case, subject)
+    told = [each for each in caught if each.category in _DOUBTS]
+    is_cut = any(each.category is CutShort and "robust" in str(each.message) for each in told)
+    if is_cut and findings.numbers["errors"].pop("robust gap", None) is not None:
+        findings.missing.append("The robust gap: the time ran out during an attack (--seconds).")
+    doubts = [*findings.doubts, *(str(each.message) for each in told)]
+    return replace(findings, doubts=tuple(dict.fromkeys(doubts)))
 
 
-class _Clock:
-    """Hands out shares of the time that is left, or None where there is no limit."""
+def _examined(case: Case, subject: Subject) -> Findings:
+    test, model, missing = case.test, subject.model, list[str]()
+    end = case.options.seconds and time.monotonic() + case.options.seconds
 
-    def __init__(self, seconds: float | None) -> None:
-        self.end = seconds and time.monotonic() + seconds
+    def left(share: float = 0.5) -> float | None:
+        """Each step may take half of the time that is left, and the last one all of it."""
+        return end and max(_LEAST_SECONDS, share * (end - time.monotonic()))
 
-    def share(self, part: float) -> float | None:
-        return self.end and max(_LEAST_SECONDS, part * (self.end - time.monotonic()))
-
-
-def _examined(case: Case, subject: Subject, clock: _Clock) -> Findings:
-    test, missing, options = case.test, [], case.options
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
         x = pd.DataFrame(test.x.numpy(), columns=test.columns) if test.columns else test.x
-        setting: dict[str, Any] = {"box": case.box, "scale": case.units, "effort": options.effort}
-        setting |= {"threshold": options.threshold, "seconds": clock.share(0.5)}
-        found = measure_stability(subject.model, x, test.y, **setting)
+        setting = case.reading | {"effort": case.options.effort, "seconds": left()}
+        found = measure_stability(model, x, test.y, **setting)
+        if "interrupted" in (found.cut_short or ""):
+            raise KeyboardInterrupt
     with working(f"{subject.name}: attacks"):
-        outcomes = None
-        if case.threat:
-            outcomes = after_attack(case, subject.model, found, clock.share(0.3))
-        errors = _errors(case, subject, outcomes, clock)
-        margin = within(
-            clock.share(0.2), lambda: _attacked_margin(case, subject, case.train or test)
-        )
-    gamma = math.nan if margin is None else margin
-    doubts = [f"the upper bound may be too high: {doubt}" for doubt in found.doubts]
-    scores, numbers = found.samples["margin"], {"errors": errors}
-    numbers["margins"] = {
-        f"score gap, percentile {k}": np.percentile(scores, k) for k in (1, 5, 50)
+        outcomes = after_attack(case, model, found, left()) if case.threat else None
+        errors = _errors(case, model, found, outcomes, left(), missing)
+    gaps = {
+        f"score gap, percentile {k}": np.percentile(found.samples["margin"], k) for k in (1, 5, 50)
     }
-    if case.threat:
-        numbers["margins"]["γ: true class's lead under attack, percentile 5"] = gamma
-    else:
-        missing.append(
-            "Robust errors, the margin γ and the ARC bound: they need the radius of an attack, in "
-            "the units of these features (--epsilon)."
-        )
-    numbers["norms"], numbers["certified"], bounds = {}, {}, list[Bound]()
+    numbers = {"errors": errors, "margins": gaps, "norms": {}, "certified": {}}
+    doubts = tuple(f"the upper bound may be too high: {doubt}" for doubt in found.doubts)
+    findings = Findings(subject.name, found, numbers, [], missing, doubts)
     with working(f"{subject.name}: norms and the certified error"):
-        absent = "Certificates, Lipschitz bounds, norm products and the ARC bound"
-        try:
-            constants = within(clock.share(0.3), lambda: _lipschitz_bounds(case, subject))
-            numbers["norms"] = constants or {}
-            if outcomes is not None:
-                outcomes = after_proofs(case, subject.model, found, outcomes, clock.share(0.8))
+        if not within(left(), lambda: _add_margin_and_norms(case, subject, findings)):
+            missing.append("Some of the margins and norms: the time ran out (--seconds).")
+        if outcomes is not None:
+            with suppress(UnsupportedModel):  # the reason is the one that the distances give
+                outcomes = after_proofs(case, model, found, outcomes, left(1))
                 numbers["certified"] = _error_bracket(outcomes)
-            absent = "Norm products and the ARC bound"
-            norms = within(clock.share(1), lambda: _norms_and_bounds(case, subject, gamma))
-            products, bounds = norms or ({}, [])
-            numbers["norms"] |= products
-            if None in (margin, constants, norms):
-                missing.append("Some of the margins and norms: the time ran out (--seconds).")
-        except UnsupportedModel as refusal:
-            missing.append(f"{absent}: {refusal}.")
-    if bounds and not gamma > 0:
-        missing.append(
-            "The ARC bounds for the ramp loss: the margin γ under attack is not positive."
-        )
-    if found.reason and numbers["norms"]:
-        missing.append(f"Certificates: {found.reason}.")
-    if found.note:
-        advice = found.note.replace("pass fewer rows, or method='local'", _MORE_TIME)
-        missing.append(f"The tightest certificate: {advice}.")
-    if found.cut_short:
-        missing.append(f"A tighter bracket: {found.cut_short}.")
-    if case.units is not None and case.threat:
-        missing.append("The ARC bound: it is stated for an attack in the features' own units.")
-    if found.not_found:
-        missing.append(
-            f"A finite upper bound on S(f): no boundary point was found for {found.not_found} "
-            "samples."
-        )
-    if test.y is None:
-        missing.append("Accuracy: the data has no labels.")
-    if case.train is None:
-        missing.append("The clean and robust gaps: no training data was given (--train-data).")
-    return Findings(subject.name, found, numbers, bounds, missing, tuple(doubts), outcomes)
+    return replace(findings, missing=[*_absent(case, found), *missing], outcomes=outcomes)
+
+
+def _absent(case: Case, found: Stability) -> list[str]:
+    """Say what the options, the data or the search for the boundary did not allow."""
+    advice = found.note and found.note.replace("pass fewer rows, or method='local'", _MORE_TIME)
+    reasons = {
+        "Robust errors, the margin γ and the ARC bound": not case.threat
+        and "they need the radius of an attack, in the units of these features (--epsilon)",
+        "Certificates": found.reason,
+        "The tightest certificate": advice,
+        "A tighter bracket": found.cut_short,
+        "The ARC bound": case.threat
+        and case.units is not None
+        and "it is stated for an attack in the features' own units",
+        "A finite upper bound on S(f)": found.not_found
+        and f"no boundary point was found for {found.not_found} samples",
+        "Accuracy": case.test.y is None and "the data has no labels",
+        "The clean and robust gaps": not case.train and "no training data was given (--train-data)",
+    }
+    return [f"{what}: {why}." for what, why in reasons.items() if why]
 
 
 def _errors(
-    case: Case, subject: Subject, outcomes: pd.Series | None, clock: _Clock
+    case: Case,
+    model: nn.Module,
+    found: Stability,
+    outcomes: pd.Series | None,
+    seconds: float | None,
+    missing: list[str],
 ) -> dict[str, float]:
     """Return the table of errors, in per cent."""
-    robust = {} if outcomes is None else {"robust": 100 * outcomes.isin([WRONG, ATTACKED]).mean()}
+    wrong = {} if outcomes is None else {"robust": outcomes.isin([WRONG, ATTACKED])}
     if case.test.y is None:
-        return {"predictions changed by attack": robust["robust"]} if robust else {}
+        return {"predictions changed by attack": 100 * wrong["robust"].mean()} if wrong else {}
+    wrong = {"clean": ~found.samples["correct"]} | wrong
+    table = {f"{kind} test error": 100 * rows.mean() for kind, rows in wrong.items()}
+    if (part := case.train) is None:
+        return table
+    classifier, x = prepare(model, part.x, threshold=case.options.threshold)
+    train = {"clean": float((classifier.labels(x).cpu() != part.y).double().mean())}
+    if case.threat:
+        train["robust"] = robust_error(model, part.x, part.y, seconds=seconds, **case.threat)
+    table |= {f"{kind} training error": 100 * error for kind, error in train.items()}
+    is_new = ~repeats(part.x, case.test.x).numpy()
+    if is_new.mean() < 0.5:
+        missing.append("The clean and robust gaps: most test samples are also training samples.")
+        return table
+    if count := (~is_new).sum():
+        missing.append(f"The gaps leave out {count} test samples that are also training samples.")
+    return table | {f"{k} gap": 100 * (wrong[k][is_new].mean() - train[k]) for k in train}
 
-    def clean(part: Samples) -> float:
-        assert part.y is not None
-        classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
-        return 100 * float((classifier.labels(x).cpu() != part.y).double().mean())
 
-    test, train = {"clean": clean(case.test)} | robust, {}
-    if case.train:
-        train["clean"], given = clean(case.train), (subject.model, case.train.x, case.train.y)
-        if case.threat:
-            train["robust"] = 100 * robust_error(*given, seconds=clock.share(0.3), **case.threat)
-    table = {f"{kind} test error": error for kind, error in test.items()}
-    table |= {f"{kind} training error": error for kind, error in train.items()}
-    return table | {f"{kind} gap": test[kind] - train[kind] for kind in train}
+def _add_margin_and_norms(case: Case, subject: Subject, findings: Findings) -> bool:
+    """Add each as soon as it is known, since a deadline may stop this. Returns True at the end."""
+    numbers, gamma = findings.numbers, math.nan
+    if case.threat:
+        try:
+            gamma = _attacked_margin(subject.model, case.train or case.test, case.threat)
+            numbers["margins"]["γ: true class's lead under attack, percentile 5"] = gamma
+        except ValueError as refusal:
+            findings.missing.append(f"The margin γ: {str(refusal).partition('. ')[0]}.")
+    absent = "Lipschitz bounds, norm products and the ARC bound"
+    try:
+        numbers["norms"] |= _lipschitz_bounds(case, subject)
+        absent = "Norm products and the ARC bound"
+        products, findings.bounds[:] = _norms_and_bounds(case, subject, gamma)
+        numbers["norms"] |= products
+    except UnsupportedModel as refusal:
+        findings.missing.append(f"{absent}: {refusal}.")
+    if findings.bounds and not gamma > 0:
+        findings.missing.append(
+            "The ARC bounds for the ramp loss: the margin γ under attack is not positive."
+        )
+    return True
 
 
-def _attacked_margin(case: Case, subject: Subject, part: Samples) -> float:
-    classifier, x = prepare(subject.model, part.x, threshold=case.options.threshold)
-    if not (threat := case.threat) or gradients_for(classifier, x).masked:
-        return math.nan
-    y = classifier.labels(x) if part.y is None else checked_labels(part.y, x, classifier.classes)
-    attacked = pgd(subject.model, x, y, step_size=threat["epsilon"] / 4, steps=20, **threat)
+def _attacked_margin(model: nn.Module, part: Samples, threat: dict[str, Any]) -> float:
+    classifier, x = prepare(model, part.x, threshold=threat["threshold"])
+    y = classifier.labels(x) if part.y is None else part.y.to(x.device)
+    attacked = pgd(model, x, y, step_size=threat["epsilon"] / 4, steps=20, **threat)
     return percentile(margins(classifier.scores_and_labels(attacked)[0], y), 5)
 
 
@@ -270,4 +284,5 @@ def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
 def write_samples(case: Case, findings: Sequence[Findings]) -> None:
     """Write every model's `sample_table` to samples.csv."""
     table = pd.concat(sample_table(case, each) for each in findings)
-    write_csv(case.out_dir / "samples.csv", table)
+    with replacing(case.out_dir.resolve(), case.options, [SAMPLES]) as draft:
+        write_csv(draft / SAMPLES, table)

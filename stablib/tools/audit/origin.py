@@ -5,7 +5,6 @@ import hashlib
 import platform
 import shlex
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,10 @@ import pandas as pd
 from stablib.experiments.jobs import machine
 from stablib.experiments.workers import choose_device
 from stablib.tools.audit.case import Case
+from stablib.tools.audit.folder import inputs, sha256
 from stablib.tools.readers.options import Options
+
+__all__ = ["origin"]
 
 _FLAGS = {"store_dir": "store", "units": "scale"}  # the others are named as their options are
 
@@ -23,11 +25,7 @@ def origin(case: Case) -> pd.DataFrame:
     """List the model, the files with their hashes, the versions, the date and the command."""
     options, rows = case.asked or case.options, {}
     rows["model"] = str(options.model)
-    files = [options.model, str(options.model).rpartition(":")[0], *options.weights]
-    for name in filter(None, [*files, options.data, options.train_data, *options.classes[:1]]):
-        if (path := Path(name).expanduser()).is_file():
-            with path.open("rb") as file:
-                rows[f"SHA-256 of {name}"] = hashlib.file_digest(file, "sha256").hexdigest()
+    rows |= {f"SHA-256 of {name}": sha256(path) for name, path in inputs(options).items()}
     # A folder or a named data set has no one file to hash.
     rows["SHA-256 of the samples as read"] = hashlib.sha256(
         case.test.x.numpy().tobytes()

@@ -16,8 +16,8 @@ from stablib.tools.audit.case import Case
 
 WRONG, ATTACKED, PROVEN = "misclassified", "attacked", "proven"
 UNDECIDED, UNTRIED = "undecided", "no proof tried"
-# Without --seconds, proofs are planned by estimates, so that an audit repeats exactly.
-_PLANNED_SECONDS = {"low": 12, "default": 12, "high": 120}
+# Without --seconds, each kind of proof gets this much work, so that an audit repeats exactly.
+_WORK = {"low": 12 * PER_SECOND, "default": 12 * PER_SECOND, "high": 120 * PER_SECOND}
 
 
 def after_attack(
@@ -39,20 +39,20 @@ def after_attack(
 def after_proofs(
     case: Case, model: nn.Module, found: Stability, outcomes: pd.Series, seconds: float | None
 ) -> pd.Series:
-    """Try a cheap proof and then a costly one, each on as many open samples as the time allows."""
+    """Try a cheap proof and then a costly one, on as many open samples as can be afforded."""
     (x, y, threat), reading = _arguments(case, found)
-    outcomes, planned = outcomes.copy(), _PLANNED_SECONDS[case.options.effort]
-    efforts = ["low", "default"] if threat.norm == "linf" else ["default"]  # l2 has no cheap one
-    seconds = seconds and seconds / len(efforts)
-    for effort in efforts:
+    outcomes, work = outcomes.copy(), _WORK[case.options.effort]
+    # Under a deadline the engine begins with the cheap proof by itself, and l2 has none.
+    for effort in ["default"] if seconds or threat.norm == "l2" else ["low", "default"]:
         if len(rows := np.flatnonzero(outcomes.isin([UNTRIED, UNDECIDED]))):
-            work = math.inf if seconds else planned * PER_SECOND
-            count = affordable_rows(model, x[rows], threat.norm, work, effort)
-            rows = rows[np.linspace(0, len(rows) - 1, count).round().astype(int)]
-            is_safe = safe_rows(
+            if not seconds:
+                count = affordable_rows(model, x[rows], threat.norm, work, effort)
+                rows = rows[np.linspace(0, len(rows) - 1, count).round().astype(int)]
+            proofs = safe_rows(
                 model, x[rows], y[rows], threat, effort=effort, seconds=seconds, **reading
-            ).is_safe
-            outcomes[rows] = np.where(is_safe.cpu(), PROVEN, UNDECIDED)
+            )
+            outcomes[rows[proofs.is_tried.cpu().numpy()]] = UNDECIDED
+            outcomes[rows[proofs.is_safe.cpu().numpy()]] = PROVEN
     return outcomes
 
 

@@ -3,9 +3,12 @@
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
+from stablib.engine.network.inputs import box_in_words
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.findings import Findings
 from stablib.tools.audit.outcomes import ATTACKED, PROVEN, UNTRIED, WRONG
+
+__all__ = ["answer", "down", "on_the_norms", "proven", "reservations", "up", "witnessed"]
 
 NORM_NAMES = {"l2": "ℓ2", "linf": "ℓ∞"}
 
@@ -17,7 +20,8 @@ def answer(case: Case, each: Findings) -> str:
         right = "" if case.test.y is None else f" is right on {each.accuracy:.1%} of them, and"
         return (
             f"On {count:,} samples, {each.name}{right} has a mean ℓ2 distance to the boundary "
-            f"between {down(found.lower)} and {up(found.upper)}. No radius was given to attack at."
+            f"between {down(found.lower)} and {up(found.upper)}, {box_in_words(case.box)}. No "
+            "radius was given to attack at."
         )
     wrong, broken, safe = (int(each.outcomes.eq(o).sum()) for o in (WRONG, ATTACKED, PROVEN))
     low, high = down(100 * safe / count), up(100 * (count - wrong - broken) / count)
@@ -106,7 +110,8 @@ def up(value: float) -> str:
 
 
 def _threat(case: Case) -> str:
-    return f"within ε = {case.options.epsilon:.3g} in {NORM_NAMES[case.options.norm]}"
+    norm = NORM_NAMES[case.options.norm]
+    return f"within ε = {case.options.epsilon:.3g} in {norm} and {box_in_words(case.box)}"
 
 
 def _errors(case: Case, each: Findings, side: str, percent: str) -> str:

@@ -11,6 +11,8 @@ from stablib.tools.audit.findings import Findings, per_class, sample_table, side
 from stablib.tools.audit.outcomes import ATTACKED, PROVEN, UNDECIDED, UNTRIED, WRONG
 from stablib.tools.audit.summary import down, up
 
+__all__ = ["classes", "distances", "nearest_samples", "norms", "outcomes"]
+
 
 def distances(findings: Sequence[Findings]) -> pd.DataFrame:
     """Return each model's bracket on the mean distance, and its interval for new data."""

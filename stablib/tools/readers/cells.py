@@ -132,9 +132,11 @@ def _table(path: Path, rows: _Rows, header: bool | None, notes: list[str]) -> pd
             f"line {widest} of {path} has {width} cells, which is more than the header or the "
             "other lines have. Remove the stray cells, or name every column."
         )
+    for cells in rows.values():
+        cells += [""] * (width - len(cells))
     table = pd.DataFrame(list(rows.values()), index=np.fromiter(rows, int), dtype=object)
     labels = [str(name).strip() for name in names or [""] * width]
-    kept = [k for k in range(width) if labels[k] or table[k].fillna("").ne("").any()]
+    kept = [k for k in range(width) if labels[k] or table[k].ne("").any()]
     numbered = [str(k + 1) for k in range(len(kept))]
     return table[kept].set_axis([labels[k] for k in kept] if names else numbered, axis=1)
 

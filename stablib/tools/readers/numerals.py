@@ -65,5 +65,5 @@ def numbers_in(
         plain = compute.replace_substring(plain, old, new)
     values = np.array(compute.index_in(compute.ascii_lower(text), pa.array(TRUTHS)), float)
     values[fits[decimal]], values[~is_text] = plain.cast(pa.float64()), cells[~is_text]
-    x[:, ~is_typed] = np.append(values, np.nan)[codes]  # a short line's gaps have the code -1
+    x[:, ~is_typed] = values[codes]
     return x

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stablib.engine.network.classifier import prepare
+from stablib.engine.network.inputs import are_images
 from stablib.engine.network.isolation import frozen_copy
 from stablib.engine.network.outputs import scores_in
 from stablib.tools.readers.options import Options, first_few
@@ -67,6 +68,11 @@ def load_samples(
             f"{len(source.rows)} of the {source.total} {split} samples were drawn at random."
         )
     y = None if labels is None else torch.from_numpy(labels[source.rows])
+    # A series of rows has the shape of a grey image. Bytes, a channel or --layout tell them apart.
+    were_bytes = source.x.max() > 1 and x.min() >= 0 and x.max() <= 1
+    is_series = source.x.ndim == 3 and not (were_bytes or x.ndim == 4 or options.layout)
+    if picture and (is_series or not are_images(x.new_empty(0, *picture))):
+        picture = None
     columns = source.columns if x.ndim == 2 and not picture else None
     return Samples(x, y, source.rows, source.total, source.files, names, picture, columns)
 
@@ -87,8 +93,8 @@ def _picture(given: Shape, options: Options, columns: Sequence[Any] | None) -> S
     """Return the image that a sample is, channels first. A flat one must be declared as such."""
     if len(given) > 1:
         return {2: (1, *given), 3: tuple(given)}.get(len(given))
-    if len(options.shape) > 1 and math.prod(options.shape) == given[0]:
-        return _picture(options.shape, options, None)
+    if len(options.shape) == 3 and math.prod(options.shape) == given[0]:
+        return options.shape
     is_named = columns and all(_PIXEL_NAME.fullmatch(str(name)) for name in columns)
     if options.layout or is_named:
         return _square(given[0])

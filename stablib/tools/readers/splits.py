@@ -49,7 +49,9 @@ def own_data(data: Any, reading: Mapping[str, Any], notes: list[str]) -> Data:
         parts = _parts(given, options, notes)
         x = np.concatenate([part.x for part in parts]) if len(parts) > 1 else parts[0].x
         if is_file or x.dtype.kind != "f" or reading:  # floats in memory are used as they are
-            rows = channels_first(scaled(x, options, notes), options.layout, notes)
+            rows = channels_first(
+                scaled(x, options, notes, parts[0].columns), options.layout, notes
+            )
             rows = rows[:, None] if rows.ndim == 3 and is_file else rows
         else:
             rows = torch.from_numpy(x.astype(np.float32))

@@ -89,7 +89,7 @@ def _refuse_other_lines(path: Path, table: pd.DataFrame, x: np.ndarray) -> None:
         raise ValueError(f"{path} has no rows of numbers; it needs one sample on each line")
     if (is_wordy := np.isnan(x).all(1)).any():
         row = is_wordy.argmax()
-        cells = [f"{c!r} in column {name!r}" for name, c in table.iloc[row].fillna("").items()]
+        cells = [f"{c!r} in column {name!r}" for name, c in table.iloc[row].items()]
         raise ValueError(
             f"line {table.index[row]} of {path} holds no number, but {first_few(cells, 5)}. "
             "Remove it if it is a row of units or a note, or else fill it in."
@@ -168,8 +168,8 @@ def _label_column(
 def _refuse_gaps(path: Path, cells: pd.DataFrame, is_bad: np.ndarray) -> None:
     if is_bad.any():
         row = is_bad.any(1).argmax()
-        found = cells.iloc[row, is_bad[row]].astype(object).fillna("")
-        bad = [f"{cell!r} in column {name!r}" for name, cell in found.items()]
+        found = cells.iloc[row, is_bad[row]]
+        bad = [f"{str(cell)!r} in column {name!r}" for name, cell in found.items()]
         raise ValueError(
             f"line {cells.index[row]} of {path} has {first_few(bad, 5)}, where a value is missing "
             "or is no number. Repair or remove the line, or use --label-column or --ignore-columns."

@@ -12,10 +12,11 @@ from helpers import browser, lin
 from pytest import approx
 
 from stablib.cli import main
-from stablib.display.exports import UNDER_WAY
+from stablib.engine.schedule import CutShort
 from stablib.tools.audit.case import open_case
-from stablib.tools.audit.findings import examine
+from stablib.tools.audit.findings import examine, write_samples
 from stablib.tools.audit.origin import command
+from stablib.tools.audit.outcomes import PROVEN, UNTRIED, after_proofs
 from stablib.tools.audit.summary import answer, proven, witnessed
 from stablib.tools.readers.options import Options, read_options
 
@@ -59,12 +60,9 @@ def test_a_comparison_from_the_command_line(files, tmp_path):
     torch.save(lin().state_dict(), "good.pt")
     torch.save(lin(-1).state_dict(), "<b>$^$.pt")
     inputs = ["--model", "my net.py:line", "--weights", "good.pt", "<b>$^$.pt", "--data"]
-    flags = ["--train-data", "données.npz", "--classes", *NAMES, "--epsilon", "1/2"]
+    flags = ["--train-data", "train.npz", "--classes", *NAMES, "--epsilon", "1/2"]
     out = tmp_path / "mon audit"
-    # As a run leaves it that was killed inside a cell.
-    (out / "exports").mkdir(parents=True)
-    for name, text in ((UNDER_WAY, "margins.csv\n"), ("margins.csv", ""), ("mine.txt", "")):
-        (out / "exports" / name).write_text(text)
+    np.savez("train.npz", x=2 * files, y=files[:, 0] < 0)
     assert main(["audit", *inputs, "données.npz", *flags, "--out", "mon audit"]) == 0
     page = (out / "index.html").read_text()
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page
@@ -75,14 +73,13 @@ def test_a_comparison_from_the_command_line(files, tmp_path):
     assert samples["upper"].tolist() == approx(np.abs(files[:, 0]), rel=1e-3)
     is_near = np.abs(files[:, 0]) < 0.5
     assert samples["outcome"].tolist() == np.where(is_near, "attacked", "proven").tolist()
-    exported = {path.name for path in (out / "exports").iterdir()}
-    assert {"margins.csv", "mine.txt"} <= exported and not {"margins-2.csv", UNDER_WAY} & exported
+    assert (out / "exports" / "margins.csv").is_file()
 
     first, text = as_a_reader_sees(out)
     broken, safe = is_near.sum(), 20 - is_near.sum()
     assert first == (
-        f"good.pt, within ε = 0.5 in ℓ∞: an attack broke {broken} of 20 samples. {safe} are proven "
-        f"safe, so robust accuracy is {5 * safe}%."
+        f"good.pt, within ε = 0.5 in ℓ∞ and with no box: an attack broke {broken} of 20 samples. "
+        f"{safe} are proven safe, so robust accuracy is {5 * safe}%."
     )
     assert "cannot be compared" in text and all(
         f"{column}" in text for column in samples.columns[:8]
@@ -102,7 +99,10 @@ def test_the_page_of_a_table_in_l2_with_a_class_of_one(files, tmp_path):
     flags = ["--weights", name, "--data", "t.csv", "--norm", "l2", "--epsilon", "0.3"]
     assert main(["audit", "--model", "my net.py:line", *flags, "--out", "o"]) == 0
     first, text = as_a_reader_sees(tmp_path / "o")
-    assert "in ℓ2: an attack broke" in first and "more are misclassified as they are" in first
+    assert (
+        "in ℓ2 and with no box: an attack" in first
+        and "more are misclassified as they are" in first
+    )
     assert "so they can be compared" in text and re.search(r"the_rarest.*none\tnone", text)
 
 
@@ -173,8 +173,10 @@ def test_units_by_column_name_and_a_limit_in_seconds(files):
         case = open_case(read_options(given | flags))
         return case, examine(case, case.subjects[0])
 
-    assert "--scale std" in audited()[1].doubts[0]
-    case, findings = audited(scale=["age=0", "salary=500"], seconds=60)
+    with pytest.raises(ValueError, match=r"'salary' spreads .* --scale std"):
+        audited()
+    assert audited(scale=1)[1].stability.lower == approx(1000 * np.abs(files[:, 0]).mean())
+    case, findings = audited(scale=["age=0", "salary=500"], seconds=20)
     assert findings.stability.samples["lower"].tolist() == approx(2 * np.abs(files[:, 0]))
     expected = np.where(np.abs(files[:, 0]) < 0.5, "attacked", "proven")
     assert findings.outcomes.tolist() == expected.tolist() and not findings.doubts
@@ -183,3 +185,42 @@ def test_units_by_column_name_and_a_limit_in_seconds(files):
     assert audited(scale=["1000"])[1].stability.lower == approx(np.abs(files[:, 0]).mean())
     with pytest.raises(ValueError, match="no unit for"):
         audited(scale="age=1")
+
+
+def test_samples_that_the_deadline_left_are_not_called_undecided(files):
+    Path("deep.py").write_text(
+        "from torch import nn\n"
+        "def net(): return nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2))\n"
+    )
+    given = {"model": "deep.py:net", "data": "données.npz", "no_labels": True, "epsilon": 0.3}
+    case = open_case(read_options(given))
+    found = examine(case, case.subjects[0]).stability
+    untried = pd.Series([UNTRIED] * 20)
+    with pytest.warns(CutShort):
+        outcomes = after_proofs(case, case.subjects[0].model, found, untried, seconds=1e-9)
+    assert UNTRIED in set(outcomes) <= {UNTRIED, PROVEN}
+    assert UNTRIED not in set(after_proofs(case, case.subjects[0].model, found, untried, None))
+
+
+def test_the_gaps_leave_out_samples_that_were_trained_on(files):
+    torch.save(lin().state_dict(), "good.pt")
+    y = (files[:, 0] < 0) ^ (np.arange(20) >= 17)
+    np.savez("test.npz", x=files, y=y)
+    given = {"model": "my net.py:line", "weights": "good.pt", "data": "test.npz"}
+    for count, gap in ((5, approx(100 * 3 / 15)), (17, None)):
+        np.savez("train.npz", x=files[:count], y=y[:count])
+        case = open_case(read_options(given | {"train_data": "train.npz"}))
+        assert examine(case, case.subjects[0]).numbers["errors"].get("clean gap") == gap
+
+
+def test_the_notebook_by_itself_keeps_a_table_that_is_not_its_own(files):
+    case = open_case(
+        Options(model="my net.py:line", data="données.npz", no_labels=True, out_dir=".")
+    )
+    found = [examine(case, case.subjects[0])]
+    for _ in range(2):
+        write_samples(case, found)
+    Path("samples.csv").write_text("mine")
+    with pytest.raises(ValueError, match="did not write"):
+        write_samples(case, found)
+    assert Path("samples.csv").read_text() == "mine"

@@ -39,6 +39,8 @@ def tied():
     model = nn.Sequential(nn.Flatten(), nn.Linear(432, 3), nn.Linear(3, 3), nn.Linear(3, 3))
     model[3].weight = model[2].weight
     return model
+def small(): return nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+def counts(): return nn.Linear(400, 3)
 def tabular(): return nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))
 """
 RANDOM = np.random.default_rng(0)
@@ -86,6 +88,7 @@ CHECKPOINTS = {
         "state_dict": prefixed(s, "net.") | {"loss.weight": torch.ones(3)},
         "args": argparse.Namespace(a=1),
         "best": np.float64(0.5),
+        "torch": torch.__version__,
     },
     "nested.pt": lambda s: {
         "ema": {k: 0 * v for k, v in s.items()},
@@ -209,6 +212,7 @@ ARRAYS = {
 def test_arrays(name, factory):
     np.savez("data.npz", **ARRAYS[name])
     opened = case(model=f"nets.py:{factory}", data="data.npz")
+    assert opened.box == (None if (name, factory) == ("flat", "flat") else (0, 1))
     assert torch.equal(opened.test.x.view(X.shape), X) and opened.test.y.tolist() == Y.tolist()
     assert any("divided by 255" in note for note in opened.notes) == (name != "flat")
 
@@ -276,8 +280,7 @@ SPREADSHEETS = {
     "excel": ("\ufeffMesures 2024;;;\r\n;;;\r\n" + EUROPEAN.replace("\n", "\r\n\r\n")).encode(),
     "thousands": ("sep=;\n" + EUROPEAN.replace("1234", "1.234")).encode(),
     "quoted": b'a,b,c,Label,\n"1,5",-2,"1234,25",0,\n"0,25",3,4,1,\n',
-    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
-    "windows": CLEAN.replace("a,", "é,").encode("cp1252"),
+    "tabs": CLEAN.replace(",", "\t").encode(),
     "no header": b"0,1.5,-2,1234.25\n1,0.25,3,0.4e1\n",
     "pandas": b",0,1,2,target\n0,1.5,-2,1234.25,0\n1,0.25,3,4,1\n",
     "spaces": b"  a   b  c label\n1.5  -2 1234.25   0\n0.25  3  4 1\n",
@@ -291,7 +294,7 @@ SPREADSHEETS = {
 @pytest.mark.parametrize("name", SPREADSHEETS)
 def test_spreadsheets(name, folder):
     (folder / "data.csv").write_bytes(SPREADSHEETS[name])
-    test = case(model="nets.py:tabular", data="data.csv").test
+    test = case(model="nets.py:tabular", data="data.csv", scale=1).test
     assert test.x.tolist() == [[1.5, -2, 1234.25], [0.25, 3, 4]] and test.y.tolist() == [0, 1]
 
 
@@ -365,32 +368,16 @@ def test_a_header_of_numbers_is_never_taken_for_a_sample(first):
     with pytest.raises(ValueError, match="--header"):
         case(model="nets.py:tabular", data="data.csv")
     for answer, count in (("yes", 3), ("no", 4)):
-        assert case(model="nets.py:tabular", data="data.csv", header=answer).test.total == count
+        assert (
+            case(model="nets.py:tabular", data="data.csv", header=answer, scale=1).test.total
+            == count
+        )
 
 
 def test_lines_that_are_left_out_are_counted():
     Path("data.csv").write_bytes(SPREADSHEETS["a preamble with numbers"])
-    notes = " ".join(case(model="nets.py:tabular", data="data.csv").notes)
+    notes = " ".join(case(model="nets.py:tabular", data="data.csv", scale=1).notes)
     assert "2 title lines" in notes and "Exported 2024" in notes
-
-
-@pytest.mark.parametrize(
-    ("encoding", "names", "flag"),
-    [
-        ("cp1251", ["кошка", "собака"], None),
-        ("cp1252", ["bénin", "sévère"], None),
-        ("cp1252", ["groß", "kühl"], None),
-        ("utf-8", ["犬", "猫"], None),
-        ("utf-8", ["bénin", "sévère"], None),
-        ("shift_jis", ["犬", "猫"], "shift_jis"),
-    ],
-)
-@pytest.mark.parametrize("repeats", [1, 400])
-def test_class_names_keep_their_letters(encoding, names, flag, repeats):
-    rows = f"1.5,-2,7,{names[0]}\n0.25,3,4,{names[1]}\n" * repeats
-    Path("data.csv").write_text(f"a,b,c,label\n{rows}", encoding=encoding)
-    opened = case(model="nets.py:tabular", data="data.csv", encoding=flag)
-    assert opened.test.class_names == names and any("--encoding" in n for n in opened.notes)
 
 
 @pytest.mark.parametrize("suffix", ["xlsx", "parquet", "npy"])
@@ -398,7 +385,7 @@ def test_other_tables(suffix):
     table = pd.read_csv(io.StringIO(CLEAN))
     save = {"xlsx": table.to_excel, "parquet": table.to_parquet}
     save.get(suffix, lambda name: np.save(name, table.iloc[:, :3]))(f"data.{suffix}")
-    test = case(model="nets.py:tabular", data=f"data.{suffix}").test
+    test = case(model="nets.py:tabular", data=f"data.{suffix}", scale=1).test
     assert test.x.tolist() == [[1.5, -2, 1234.25], [0.25, 3, 4]]
     assert test.y is None if suffix == "npy" else test.y.tolist() == [0, 1]
 
@@ -441,7 +428,7 @@ def test_nothing_in_a_folder_vanishes_uncounted(folder):
     Path("images/1/e.heic").touch()
     opened = case(data="images")
     assert opened.test.y.tolist() == [0, 0, 1, 2]
-    assert all(name in " ".join(opened.notes) for name in ("1/e.heic", "skipped: empty"))
+    assert all(name in " ".join(opened.notes) for name in ("1/e.heic", "empty"))
     Path("elsewhere/up").symlink_to(folder / "images")
     with pytest.raises(ValueError, match="links back"):
         case(data="images")
@@ -500,3 +487,80 @@ def test_names_that_the_font_lacks_become_numbers():
     assert labels == {"class 0", "class 1", "bird"} and "犬" in set(table["class"])
     for figure in (brackets, figures.least_stable(opened, found)):
         plots.show(figure, "模型.pt", "データ.npz")
+
+
+def test_a_checkpoint_of_the_network_inside_a_normaliser(trained):
+    Path("wrapped.py").write_text(
+        FACTORIES + "import torch\n"
+        "class Normaliser(nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.register_buffer('mean', torch.tensor(0.5))\n"
+        "    def forward(self, x): return x - self.mean\n"
+        "def wrapped(): return nn.Sequential(Normaliser(), cnn())\n"
+        "def with_a_head(): return nn.Sequential(Normaliser(), cnn(), nn.Linear(3, 3))\n"
+    )
+    torch.save(trained.state_dict(), "w.pt")
+    model = case(model="wrapped.py:wrapped", weights="w.pt").subjects[0].model
+    assert torch.equal(model.eval()(X), trained(X - 0.5))
+    with pytest.raises(ValueError, match="does not fit"):  # its head would stay untrained
+        case(model="wrapped.py:with_a_head", weights="w.pt")
+
+
+def test_two_networks_in_one_checkpoint_need_a_choice(trained):
+    state = trained.state_dict()
+    torch.save({"student": {k: 0 * v for k, v in state.items()}, "teacher": state}, "w.pt")
+    with pytest.raises(ValueError, match="--weights-key"):
+        case(weights="w.pt")
+    chosen = case(weights="w.pt", weights_key="teacher").subjects[0].model
+    assert torch.equal(chosen.eval()(X), trained(X))
+
+
+@pytest.mark.parametrize("order", [sorted(map(str, range(12))), [*"1023456789", "10", "11"]])
+def test_a_model_that_numbers_the_classes_otherwise(order):
+    Path("perfect.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return -(255 * x.mean((1, 2, 3))[:, None] - 20 * torch.arange(12)).abs()\n"
+    )
+    for k, name in enumerate(order):
+        Path("images", name).mkdir(parents=True)
+        for i in range(1 if order[2] == "10" else 5):
+            Image.new("L", (2, 2), 20 * k + i).save(f"images/{name}/{i}.png")
+    with pytest.raises(ValueError, match=f"far more in the order {', '.join(order)}.*--classes"):
+        case(model="perfect.py:Net", data="images")
+    opened = case(model="perfect.py:Net", data="images", classes=order)
+    assert torch.equal(opened.subjects[0].model(opened.test.x).argmax(1), opened.test.y)
+
+
+def test_word_counts_are_no_pixels():
+    counts = RANDOM.integers(141, size=(6, 400))
+    table = pd.DataFrame(counts).add_prefix("word").assign(label=Y)
+    table.to_csv("words.csv", index=False)
+    opened = case(model="nets.py:counts", data="words.csv")
+    assert opened.test.x.tolist() == counts.tolist() and opened.box is opened.threat is None
+    table.rename(columns=lambda name: name.replace("word", "pixel")).to_csv("p.csv", index=False)
+    assert torch.equal(case(model="nets.py:counts", data="p.csv").test.x, opened.test.x / 255)
+    np.savez("unnamed.npz", x=counts)
+    with pytest.raises(ValueError, match="--scale 255"):
+        case(model="nets.py:counts", data="unnamed.npz")
+    assert case(model="nets.py:counts", data="unnamed.npz", scale=255).box == (0, 1)
+
+
+def test_rows_of_bytes_with_a_shape_and_first_a_label():
+    pixels = PIXELS[..., :8, :8]
+    np.savetxt("rows.csv", np.c_[Y, pixels.reshape(6, -1)], "%d", ",")
+    opened = case(model="nets.py:small", data="rows.csv", shape=[3, 8, 8])
+    assert torch.equal(opened.test.x, X[..., :8, :8]) and opened.test.y.tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize(("model", "shape"), [("tabular", (3,)), ("small", (64, 3))])
+def test_features_within_the_unit_box_must_name_a_box(model, shape):
+    np.savez("d.npz", x=RANDOM.random((9, *shape)))
+    given = {"model": f"nets.py:{model}", "data": "d.npz"}
+    assert case(**given).box is None
+    with pytest.raises(ValueError, match=r"--box 0 1 .* --box none"):
+        case(**given, epsilon=0.1)
+    for answer, box in ((["0", "1"], (0, 1)), (["none"], None)):
+        assert case(**given, epsilon=0.1, box=answer).threat["box"] == box

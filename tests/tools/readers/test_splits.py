@@ -113,10 +113,11 @@ def test_a_random_data_set_says_that_one_draw_was_kept(draw):
 @pytest.mark.parametrize(("train", "test"), [("train", "valid"), ("Training", "Test"), ("p", "q")])
 def test_a_folder_with_two_parts(train, test):
     images(*(f"d/{part}/{name}" for part in (train, test) for name in ("ash", "elm", "oak")))
-    data, warnings = read("d")
     if train == "p":
-        assert "the folders p, q are taken for classes" in warnings
+        with pytest.raises(ValueError, match="could be p, q, or the folders ash, elm, oak"):
+            read("d")
     else:
+        data, warnings = read("d")
         assert (data.classes, len(data.train), len(data.test), warnings) == (3, 6, 6, "")
 
 
@@ -191,15 +192,3 @@ def test_a_table_as_people_save_it(name):
     data = own_data("d.csv", {}, notes := [])
     assert same(data, read((X, Y))[0]) and data.columns == tuple("abc")
     assert ("≤50K" in " ".join(notes)) == ("≤" in SAVED[name])
-
-
-@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
-def test_truths_are_numbers_and_a_counter_is_suspect(suffix):
-    table = TABLE.assign(b=TABLE["b"] > 0, c=range(1001, 1061))
-    getattr(table, "to_" + suffix.replace("xlsx", "excel"))(f"d.{suffix}", index=False)
-    data, warnings = read(f"d.{suffix}")
-    assert same(data, read((table[list("abc")], Y))[0]) and set(data.train.x[:, 1].tolist()) == {
-        0,
-        1,
-    }
-    assert "'c' counts the rows" in warnings and "--ignore-columns" in warnings

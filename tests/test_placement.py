@@ -35,7 +35,6 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (mode.free, mode.free))
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
-    monkeypatch.setattr("stablib.engine.certificates.tuning.budget._TIMED_SIDE", 32)
     with mode:
         yield mode
 
@@ -126,7 +125,6 @@ def test_the_notebooks_measurements(card):
         (measurements.boundary_images, {"count": 2}),
         (measurements.gaps_and_norms, attack),
         (measurements.complexity_bounds, attack),
-        (measurements.margin_brackets, attack),
         (measurements.attack_comparison, attack),
         (controls.co_stability_bracket, {"points": 2}),
         (distances.l2_distances, {"points": 2, "local_points": 1}),

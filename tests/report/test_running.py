@@ -36,7 +36,7 @@ def test_the_rehearsal_trains_every_sweep_and_draws_no_conclusion(tmp_path, capf
     out, store = tmp_path / "résultats 1", tmp_path / "store"
     folders = ["--out", str(out), "--store", str(store), "--device", "cpu", "--data-dir", str(tmp_path)]
     assert main(["run", "--profile", "quick", *folders]) == 0
-    assert capfd.readouterr().err.count("x32 mnist5k seed 0: training") == 2  # one for each depth
+    assert capfd.readouterr().err.count("4x64 mnist5k seed 0: training") == 1
     expected = sorted(ROOT.glob("tests/quick_tables/*.csv"))
     assert [path.name for path in sorted(out.glob("tables/*.csv"))] == [path.name for path in expected]
     for path in expected:

@@ -67,9 +67,9 @@ def _only_table(path: Path, options: Options, notes: list[str]) -> _Rows:
     tables = [name for name in rows if _numeric_columns(_head(rows[name]))]
     if len(tables) > 1:  # a page of notes may hold a column of versions or page numbers
         tables = [n for n in tables if len(_numeric_columns(_head(rows[n]))) > 1] or tables
-    if len(tables) != 1:
+    if len(tables := tables or list(rows)) > 1:
         raise ValueError(
-            f"of its sheets {[*rows]}, {len(tables)} hold numbers; name one with --keys"
+            f"the samples could be on any of the sheets {tables}; name one with --keys"
         )
     notes.append(f"{path.name} was read from the sheet {tables[0]!r}; --keys sets this.")
     return rows[tables[0]]
@@ -122,20 +122,27 @@ def _table(path: Path, rows: _Rows, header: bool | None, notes: list[str]) -> pd
         )
     if not rows:
         raise ValueError(f"{path} has no rows below its header; it needs one sample on each line")
+    return _framed(path, rows, None if names is None else [str(name).strip() for name in names])
+
+
+def _framed(path: Path, rows: _Rows, names: list[str] | None) -> pd.DataFrame:
+    """Give the lines one length, without letting a stray cell far to the right set it."""
     held = sum(map(len, rows.values()))
     for cells in rows.values():
         while cells[-1] == "":
             cells.pop()
     widest = max(rows, key=lambda line: len(rows[line]))
-    if (width := len(rows[widest])) > min(len(names or rows[widest]), _SPARSE * held / len(rows)):
+    labels = names or [""] * len(rows[widest])
+    width = max([len(rows[widest]), *(k + 1 for k, name in enumerate(labels) if name)])
+    if width > len(labels) or width * len(rows) > _SPARSE * held:
+        where = f"line {widest}" if width == len(rows[widest]) else "the header"
         raise ValueError(
-            f"line {widest} of {path} has {width} cells, which is more than the header or the "
-            "other lines have. Remove the stray cells, or name every column."
+            f"{where} of {path} has {width} cells, which is more than other lines have. Remove "
+            "the stray cells, or name every column."
         )
     for cells in rows.values():
         cells += [""] * (width - len(cells))
     table = pd.DataFrame(list(rows.values()), index=np.fromiter(rows, int), dtype=object)
-    labels = [str(name).strip() for name in names or [""] * width]
     kept = [k for k in range(width) if labels[k] or table[k].ne("").any()]
     numbered = [str(k + 1) for k in range(len(kept))]
     return table[kept].set_axis([labels[k] for k in kept] if names else numbered, axis=1)

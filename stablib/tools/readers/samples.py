@@ -52,12 +52,12 @@ def load_samples(
         return max(_tried(model, torch.zeros(1, *form))[0] for form in forms if form)
 
     source = read_source(name, split, options, fits, notes)
-    picture = _picture(source.x.shape[1:], replace(options, shape=shape), source.columns)
+    picture = _picture(source.x, replace(options, shape=shape), source.columns)
     if not picture and source.x.ndim == 2 and not _tried(model, torch.zeros(source.x[:1].shape))[0]:
         picture = _square(source.x.shape[1])  # the model takes no flat rows
     x = scaled(source.x, options, notes, source.columns, is_image=bool(picture))
     x = channels_first(x, options.layout, notes)
-    picture = _picture(x.shape[1:], options, None) if x.ndim > 2 else picture
+    picture = _picture(x, options, None) if x.ndim > 2 else picture
     x, picture = _as_the_model_takes_it(x, model, picture, shape, options.layout, notes)
     classes = prepare(model, x, labelled=False)[0].classes
     labels, names = _class_indices(None if options.no_labels else source.y, classes, options, notes)
@@ -89,15 +89,17 @@ def flat_image(features: int) -> Shape | None:
     return _square(features) if features >= SMALLEST_FLAT_IMAGE else None
 
 
-def _picture(given: Shape, options: Options, columns: Sequence[Any] | None) -> Shape | None:
-    """Return the image that a sample is, channels first. A flat one must be declared as such."""
-    if len(given) > 1:
-        return {2: (1, *given), 3: tuple(given)}.get(len(given))
+def _picture(x: Any, options: Options, columns: Sequence[Any] | None) -> Shape | None:
+    """Return the image that each sample is, channels first. Flat rows must say that they are."""
+    if len(given := tuple(x.shape[1:])) > 1:
+        return {2: (1, *given), 3: given}.get(len(given))
     if len(options.shape) == 3 and math.prod(options.shape) == given[0]:
         return options.shape
-    is_named = columns and all(_PIXEL_NAME.fullmatch(str(name)) for name in columns)
-    if options.layout or is_named:
+    names = [str(name) for name in columns or () if not str(name).isdigit()]
+    if options.layout or (names and all(map(_PIXEL_NAME.fullmatch, names))):
         return _square(given[0])
+    if not names and x.min() >= 0 and x.max() == 255 and (x == np.round(x)).all():
+        return flat_image(given[0])  # counts have no reason to end exactly at white
     return flat_image(given[0]) if options.scale == 255 else None
 
 
@@ -111,7 +113,7 @@ def scaled(
     """Divide by `options.scale`, or images by their white. `columns` names flat features."""
     scale, top = options.scale, x.max()
     are_bytes, could_be_bytes = x.dtype == np.uint8 and top > 1, x.min() >= 0 and 32 < top <= 255
-    if scale is None and (is_image or x.ndim > 2 or _picture(x.shape[1:], options, columns)):
+    if scale is None and (is_image or x.ndim > 2 or _picture(x, options, columns)):
         if x.dtype == np.uint16 and top > 255:
             scale = 65535
         elif are_bytes or (could_be_bytes and top > 127 and (x == np.round(x)).all()):

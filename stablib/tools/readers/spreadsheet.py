@@ -89,7 +89,7 @@ def _refuse_other_lines(path: Path, table: pd.DataFrame, x: np.ndarray) -> None:
         raise ValueError(f"{path} has no rows of numbers; it needs one sample on each line")
     if (is_wordy := np.isnan(x).all(1)).any():
         row = is_wordy.argmax()
-        cells = [f"{c!r} in column {name!r}" for name, c in table.iloc[row].items()]
+        cells = [f"{c!r} in column {name!r}" for name, c in table.iloc[row].items() if c]
         raise ValueError(
             f"line {table.index[row]} of {path} holds no number, but {first_few(cells, 5)}. "
             "Remove it if it is a row of units or a note, or else fill it in."
@@ -192,9 +192,12 @@ def _labels(path: Path, cells: pd.Series, values: np.ndarray, options: Options) 
 
 
 def _in_one_spelling(names: pd.Series, counts: np.ndarray, options: Options) -> pd.Series:
-    """Give names that differ only in case their commonest spelling."""
+    """Give names that differ only in case, spacing or a last period their commonest spelling."""
     totals = pd.Series(counts).groupby(names).transform("sum")
-    commonest = totals.groupby(names.str.casefold()).transform("idxmax").to_numpy()
+    keys = [
+        " ".join(unicodedata.normalize("NFKC", n).casefold().rstrip(".").split()) for n in names
+    ]
+    commonest = totals.groupby(keys).transform("idxmax").to_numpy()
     # Letters and genotypes differ by their case, and there no spelling is a rare slip.
     is_apart = (names.str.len().max() <= 2) & (5 * totals >= totals.to_numpy()[commonest])
     return names.where(is_apart | names.isin(options.classes), names.to_numpy()[commonest])

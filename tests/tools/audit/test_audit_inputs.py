@@ -3,10 +3,9 @@
 import argparse
 import io
 import shlex
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -144,13 +143,18 @@ def test_layers_whose_weights_are_made_late_or_shared(factory):
     assert found.lower == pytest.approx(stablib.measure_stability(model, X).lower, rel=0.1)
 
 
+def run_its_last_line(refusal):
+    python, flag, script, *files = shlex.split(str(refusal.value).splitlines()[-1])
+    assert (python, flag) == ("python", "-c")
+    with mock.patch("sys.argv", [flag, *files]):
+        exec(script, {})
+
+
 def test_a_pickled_model_is_refused_with_a_line_that_converts_it(trained, folder):
     torch.save(trained, "whole model.pt")
     with pytest.raises(ValueError, match="refused") as refusal:
         case(weights="whole model.pt")
-    subprocess.run(
-        [sys.executable, *shlex.split(str(refusal.value).splitlines()[-1])[1:]], check=True
-    )
+    run_its_last_line(refusal)
     assert torch.equal(
         case(weights="whole model_weights.pt").subjects[0].model.eval()(X), trained(X)
     )
@@ -452,8 +456,7 @@ def test_a_newer_pickle_protocol_gets_the_line_that_converts_it(trained):
     torch.save({"weights": trained.state_dict(), "epoch": 3}, "w.pt", pickle_protocol=4)
     with pytest.raises(ValueError, match="convert") as refusal:
         case(weights="w.pt")
-    line = shlex.split(str(refusal.value).splitlines()[-1])
-    subprocess.run([sys.executable, *line[1:]], check=True)
+    run_its_last_line(refusal)
     assert torch.equal(case(weights="w_weights.pt").subjects[0].model.eval()(X), trained(X))
 
 

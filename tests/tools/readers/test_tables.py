@@ -51,6 +51,7 @@ SAVED = {
     "a title and empty rows": "Survey, May\n\n" + CSV.replace("\n", "\n,,\n"),
     "names of groups": "size,,\n" + CSV,
     "another case": CSV.replace("cat", "Cat", 3).replace("dog", " DOG", 1).replace("lab", "LAB"),
+    "slips in the labels": CSV.replace("cat\n", "cat.\n", 1).replace("dog", "ｄｏｇ", 1),
     "typographic signs": CSV.replace("-", "−"),
 }
 
@@ -97,9 +98,10 @@ def test_letters_and_genotypes_keep_their_case():
         (CSV.replace("label\n", "label\ncm,kg,\n"), "line 2 .*'cm'.*units"),
         (CSV.replace("label\n", "label\ncm,kg,kind\n"), "line 2 .*'cm'.*units"),
         (CSV + "1.5,2.5,n/a\n", "line 42 .*'n/a' in column 'label'"),
+        (TABLE.assign(b=Y, label="").to_csv(index=False), "line 2 .*'' in column 'label'"),
         (CSV + "1.5,2,5,cat\n", "line 42 .*4 cells"),
     ],
-    ids=["total", "sum", "units", "full units", "no label", "a stray cell"],
+    ids=["total", "sum", "units", "full units", "no label", "no labels", "a stray cell"],
 )
 def test_a_line_that_is_no_sample_is_named(text, message):
     with pytest.raises(ValueError, match=message):
@@ -157,6 +159,8 @@ def test_training_gets_word_counts_as_they_are():
     counts = RANDOM.integers(141, size=(40, 400))
     pd.DataFrame(counts).add_prefix("word").assign(label=Y).to_csv("d.csv", index=False)
     assert own_data("d.csv", {}, []).train.x.max() == 140
+    np.savez("pixels.npz", x=(2 * counts).clip(max=255), y=Y)
+    assert own_data("pixels.npz", {}, []).train.x.max() == 1
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "xlsx"])

@@ -98,8 +98,8 @@ def _examined(case: Case, subject: Subject) -> Findings:
 
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
         x = pd.DataFrame(test.x.numpy(), columns=test.columns) if test.columns else test.x
-        setting = case.reading | {"effort": case.options.effort, "seconds": left()}
-        found = measure_stability(model, x, test.y, **setting)
+        effort = case.options.effort
+        found = measure_stability(model, x, test.y, effort=effort, seconds=left(), **case.reading)
         if "interrupted" in (found.cut_short or ""):
             raise KeyboardInterrupt
     with working(f"{subject.name}: attacks"):
@@ -157,6 +157,7 @@ def _errors(
     table = {f"{kind} test error": 100 * rows.mean() for kind, rows in wrong.items()}
     if (part := case.train) is None:
         return table
+    assert part.y is not None
     classifier, x = prepare(model, part.x, threshold=case.options.threshold)
     train = {"clean": float((classifier.labels(x).cpu() != part.y).double().mean())}
     if case.threat:

@@ -95,7 +95,10 @@ def _text_rows(path: Path, encoding: str | None) -> tuple[_Rows, str]:
     text = re.sub(r"(?m)^# (?![-+.\d])", "", text)  # numpy.savetxt begins its header so
 
     def agreeing_lines(separator: str) -> int:
-        widths = Counter(len(cells) for _, cells in islice(_split(text[: 2**20], separator), _HEAD))
+        try:
+            widths = Counter(len(row) for _, row in islice(_split(text[: 2**20], separator), _HEAD))
+        except csv.Error:  # a long line, left in one piece
+            return 0
         return max((count for width, count in widths.items() if width > 1), default=0)
 
     separator = max(_SEPARATORS, key=agreeing_lines)

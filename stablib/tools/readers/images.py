@@ -44,8 +44,8 @@ def image_files(folder: Path, options: Options, notes: list[str]) -> list[Path]:
         )
     skipped += {Path(n) for n in next(os.walk(folder))[1]} - {Path(f.parts[0]) for f in files}
     if skipped:
-        names = first_few([file.as_posix() for file in sorted(skipped)], 5)
-        notes.append(f"{len(skipped)} files or folders are hidden or hold no images: {names}.")
+        shown = first_few([file.as_posix() for file in sorted(skipped)], 5)
+        notes.append(f"{len(skipped)} files or folders are hidden or hold no images: {shown}.")
     return sorted(files)
 
 

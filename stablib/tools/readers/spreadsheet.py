@@ -134,10 +134,11 @@ def _label_column(
     named = [k for k in columns if header[k] in LABEL_NAMES]
     classes = fits(len(columns) - 1) or fits(len(header) - 1)
     # A passenger has a class, and a point has a y.
-    vague = {"class", "category"} | ({"y"} if "x" in header or not classes else set())
+    if not classes and fits(len(columns)):
+        named = [k for k in named if header[k] != "y"]
+    vague = {"class", "category", *(["y"] if "x" in header else [])}
     if len(sure := [k for k in named if header[k] not in vague]) == 1:
         return sure[0]
-    named = [k for k in named if header[k] != "y" or classes or not fits(len(columns))]
     words = [k for k in columns if np.isnan(x[:, k]).all()]
     usual = {*columns[:1], *columns[-1:], *named, *words}
 

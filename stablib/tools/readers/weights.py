@@ -111,7 +111,7 @@ def load_weights(
     for name, part in model.named_modules():
         if not name or _only_normalises(model, part):
             try:
-                notes = _load(part, checkpoint, source, key)
+                notes = _load(part, checkpoint, source, key, is_part=bool(name))
             except ValueError as refusal:
                 refusals.append(refusal)
             else:
@@ -130,7 +130,9 @@ def _only_normalises(model: nn.Module, part: nn.Module) -> bool:
     )
 
 
-def _load(model: nn.Module, checkpoint: Any, source: str, asked: str | None) -> list[str]:
+def _load(
+    model: nn.Module, checkpoint: Any, source: str, asked: str | None, is_part: bool
+) -> list[str]:
     wanted = {_plain(name): name for name in model.state_dict()}
     found = [
         (sum(prefix + name in tensors for name in wanted), where, prefix, tensors)
@@ -145,7 +147,10 @@ def _load(model: nn.Module, checkpoint: Any, source: str, asked: str | None) -> 
     if (key := asked or proper[0]) not in fitting:
         raise ValueError(f"{source} has no weights at {key!r}; --weights-key takes {list(fitting)}")
     prefix, tensors = fitting.pop(key)
-    given = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    # A part must take them all, or a layer that the model lacks would go unnoticed.
+    given = {
+        n.removeprefix(prefix): t for n, t in tensors.items() if is_part or n.startswith(prefix)
+    }
     state = model.state_dict(keep_vars=True)
     # safetensors saves a weight that two layers share under one of its names.
     shared = {id(state[wanted[name]]): t for name, t in given.items() if name in wanted}

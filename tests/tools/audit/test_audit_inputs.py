@@ -508,6 +508,9 @@ def test_a_checkpoint_of_the_network_inside_a_normaliser(trained):
     assert torch.equal(model.eval()(X), trained(X - 0.5))
     with pytest.raises(ValueError, match="does not fit"):  # its head would stay untrained
         case(model="wrapped.py:with_a_head", weights="w.pt")
+    torch.save(prefixed(trained.state_dict(), "1.") | {"2.weight": torch.eye(3)}, "w.pt")
+    with pytest.raises(ValueError, match=r"no place for 2\.weight"):
+        case(model="wrapped.py:wrapped", weights="w.pt")
 
 
 def test_two_networks_in_one_checkpoint_need_a_choice(trained):

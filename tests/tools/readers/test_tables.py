@@ -126,7 +126,13 @@ def test_one_column_that_could_be_the_label():
     ages = RANDOM.integers(20, 80, 40)
     for name in ("outcome", "class"):
         assert read(FEATURES.assign(age=ages, **{name: Y})).y.tolist() == Y.tolist()
-    assert read(FEATURES.assign(smoker=1 - Y, label=Y)).y.tolist() == Y.tolist()
+    for name in ("label", "y"):
+        assert read(FEATURES.assign(smoker=1 - Y, **{name: Y})).y.tolist() == Y.tolist()
+
+
+def test_lines_longer_than_a_cell_may_be():
+    rows = [",".join([f"{k}.{'5' * 300}"] * 500) for k in range(3)]
+    assert read("\n".join(rows), 500).x.shape == (3, 500)
 
 
 @pytest.mark.parametrize("features", [None, 2])

@@ -86,7 +86,7 @@ class Schedule:
         self.cut_short: str | None = None
         self._is_in_spare_time, self._next_report = False, 0.0
         self._step: Step | None = None
-        self._rows_done = 0
+        self._rows_done, self._step_started = 0, self.started
 
     def run(self, steps: Iterable[Step]) -> None:
         """Take every step, in parts that a stored measurement can resume from."""
@@ -124,7 +124,7 @@ class Schedule:
     def _begun(self, steps: Iterable[Step]) -> Iterator[Step]:
         for step in steps:
             if len(step.rows):
-                self._step, self._rows_done = step, 0
+                self._step, self._rows_done, self._step_started = step, 0, time.monotonic()
                 yield step
                 self._step = None
 
@@ -160,12 +160,17 @@ class Schedule:
     def _position(self) -> str:
         if step := self._step:
             return f"{step.name} had reached {self._rows_done} of {len(step.rows)} rows"
-        return "reading the model"
+        return "preparing the next step"
 
     def _report(self) -> None:
         if (spent := time.monotonic() - self.started) >= self._next_report:
-            limit = f" of {self.seconds:g}" if self.seconds else ""
-            say(f"{spent:.0f}{limit} s: {self._position()}")
+            step, done, left = self._step, self._rows_done, ""
+            if self.seconds:
+                left = f", {max(0, self.seconds - spent):.0f} s left"
+            elif step and done:
+                each = (time.monotonic() - self._step_started) / done
+                left = f", about {each * (len(step.rows) - done):.0f} s more for this step"
+            say(f"{spent:.0f} s: {self._position()}{left}")
             self._next_report = spent + min(spent / 2, _LONGEST_SILENCE)
 
 

@@ -46,7 +46,7 @@ def interrupt(monkeypatch, holder, name):
 
 def test_more_time_buys_a_tighter_bracket_and_none_is_overdrawn(problem, ticks):
     results = []
-    for seconds in (0.002, 0.3, 2, 12):
+    for seconds in (0.002, 0.3, 2, 8):
         started = ticks()
         results.append(stablib.measure_stability(*problem, seconds=seconds))
         assert ticks() - started < 1.1 * seconds + 0.02
@@ -105,6 +105,12 @@ def test_the_widest_brackets_go_first():
     )
     schedule.Schedule(10).run_to_deadline([step], [], widths.clone)
     assert order == [2, 3, 0]
+
+
+def test_progress_names_the_step_and_the_time_left(capfd):
+    plan = schedule.Schedule()
+    plan.run([schedule.Step("a step", torch.arange(4), 2, abs, lambda *_: plan._report())])
+    assert "a step had reached 2 of 4 rows, about 0 s more" in capfd.readouterr().err
 
 
 def test_a_bare_number_warns_that_it_was_cut_short(problem):

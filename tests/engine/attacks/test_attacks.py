@@ -81,4 +81,4 @@ def test_close_below_the_exact_robust_error(reference):
         reference.network("mnist_mlp_certified"),
         reference.test_images("mnist_mlp_certified"),
     )
-    assert 0.1425 <= robust_error(model, test.x, test.y, epsilon=0.1) <= 0.1445
+    assert 0.1425 <= robust_error(model, test.x, test.y, epsilon=0.1, box=(0, 1)) <= 0.1445

@@ -19,7 +19,7 @@ from stablib.engine.certificates.core.sectors import Wedges
 from stablib.engine.certificates.lipschitz import output_grams, pair_constants
 from stablib.engine.certificates.local import crown, proven_by_relaxing
 from stablib.engine.certificates.proof import Proof
-from stablib.engine.certificates.tuning import energy, forecast, trial
+from stablib.engine.certificates.tuning import budget, energy, forecast, trial
 from stablib.engine.certificates.tuning.semidefinite import ROUNDS, is_relaxable
 from stablib.engine.network.activations import KINDS
 from stablib.engine.network.classifier import prepare
@@ -184,13 +184,14 @@ def test_a_numerical_failure_weakens_the_bound(fault, monkeypatch):
     assert not exact.all()
 
 
-def test_auto_says_when_it_falls_back(monkeypatch, capfd):
+def test_auto_says_when_it_falls_back(capfd):
     model, x = random_network(0, 2, 1, smooth=True), points(5, 2)
-    monkeypatch.setattr("stablib.engine.schedule.Schedule.left", lambda _: 1e-12)
-    result = stablib.measure_stability(model, x)
+    with budget.allowing(work=0.02):
+        result = stablib.measure_stability(model, x)
+        asked_for = certified_radius(model, x, method="local")
     assert result.methods == ("tuned",) and "global bound" in result.note in repr(result)
     assert "method='local'" in capfd.readouterr().err
-    assert certified_radius(model, x, method="local").mean() > result.lower
+    assert asked_for.mean() > result.lower
 
 
 @pytest.mark.slow
@@ -208,7 +209,7 @@ def test_tightness_beside_crown(reference, name, count, crown):
 def test_the_certified_error_lies_between_crowns_and_the_exact_one(reference):
     model = reference.network("mnist_mlp_certified")
     test = reference.test_images("mnist_mlp_certified")
-    crown = certified_error(model, test.x, test.y, epsilon=0.1, effort="low")
+    crown = certified_error(model, test.x, test.y, epsilon=0.1, box=(0, 1), effort="low")
     assert 0.1445 <= crown <= 0.1784
 
 

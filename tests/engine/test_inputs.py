@@ -137,16 +137,22 @@ def test_scores_for_pairs_of_classes_are_refused():
 
 
 @pytest.mark.parametrize("model", [relu_net((4, 3)), LogisticRegression().fit(IRIS / 9, SPECIES)])
-def test_nullable_sparse_and_reordered_tables_are_measured(model):
+def test_nullable_and_sparse_tables_are_measured(model):
     x, y = pd.DataFrame(IRIS[::30] / 9), pd.Series(SPECIES[::30])
     expected = stablib.measure_stability(model, x, y).samples
-    forms = [(x.convert_dtypes(), y.convert_dtypes()), (sparse.csr_matrix(x), y), (x, y[::-1])]
+    forms = [(x.convert_dtypes(), y.convert_dtypes()), (sparse.csr_matrix(x), y)]
     for given in [*forms, (torch.tensor(x.to_numpy()).to_sparse(), y)]:
         found = stablib.measure_stability(model, *given).samples
         pd.testing.assert_frame_equal(found, expected, rtol=1e-4)
     x.iloc[2, 1] = None
     with pytest.raises(ValueError, match="row 2 of x holds NaN"):
         stablib.measure_stability(model, x.convert_dtypes())
+
+
+def test_labels_in_another_order_are_asked_about():
+    x, y = pd.DataFrame(IRIS[::30]), pd.Series(SPECIES[::30])
+    with pytest.raises(ValueError, match=r"y\.loc\[x\.index\]"):
+        stablib.certified_error(relu_net((4, 3)), x[::-1], y, epsilon=0.1)
 
 
 def test_whole_numbers_that_pandas_made_nullable_are_measured():

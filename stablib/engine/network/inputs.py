@@ -24,10 +24,14 @@ JOIN = (
 
 
 def gathered(x: Any, y: Any = None) -> tuple[Any, Any]:
-    """Read the rows and labels of a Dataset or DataLoader, once. Pair pandas objects by index."""
+    """Read the rows and labels of a Dataset or DataLoader, once. Anything else passes through."""
     if isinstance(x, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
-        is_reordered = len(x) == len(y) and y.index.is_unique and set(x.index) == set(y.index)
-        return x, y.loc[x.index] if is_reordered else y
+        is_reordered = set(x.index) == set(y.index) and x.index.tolist() != y.index.tolist()
+        if is_reordered and len(x) == len(y):
+            raise ValueError(
+                "x and y have the same index in another order. Pass y.loc[x.index] to pair them "
+                "by index, or y.to_numpy() to pair them by position."
+            )
     if not isinstance(x, Dataset | DataLoader):
         return x, y
     loader = x if isinstance(x, DataLoader) else DataLoader(x, batch_size=256)

@@ -127,10 +127,8 @@ def _label_column(
     path: Path, table: pd.DataFrame, x: np.ndarray, ids: list[int], fits: Fits
 ) -> int | None:
     """Return the only column that could hold the labels, or None if the model takes them all."""
-    header, columns = (
-        list(table.columns.str.lower()),
-        [k for k in range(x.shape[1]) if k not in ids],
-    )
+    header = list(table.columns.str.lower())
+    columns = [k for k in range(len(header)) if k not in ids]
     named = [k for k in columns if header[k] in LABEL_NAMES]
     classes = fits(len(columns) - 1) or fits(len(header) - 1)
     # A passenger has a class, and a point has a y.

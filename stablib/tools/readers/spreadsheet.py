@@ -89,7 +89,7 @@ def _refuse_other_lines(path: Path, table: pd.DataFrame, x: np.ndarray) -> None:
         raise ValueError(f"{path} has no rows of numbers; it needs one sample on each line")
     if (is_wordy := np.isnan(x).all(1)).any():
         row = is_wordy.argmax()
-        cells = [f"{c!r} in column {name!r}" for name, c in table.iloc[row].items()]
+        cells = [f"{c!r} in column {name!r}" for name, c in table.iloc[row].items() if c]
         raise ValueError(
             f"line {table.index[row]} of {path} holds no number, but {first_few(cells, 5)}. "
             "Remove it if it is a row of units or a note, or else fill it in."
@@ -127,17 +127,16 @@ def _label_column(
     path: Path, table: pd.DataFrame, x: np.ndarray, ids: list[int], fits: Fits
 ) -> int | None:
     """Return the only column that could hold the labels, or None if the model takes them all."""
-    header, columns = (
-        list(table.columns.str.lower()),
-        [k for k in range(x.shape[1]) if k not in ids],
-    )
+    header = list(table.columns.str.lower())
+    columns = [k for k in range(len(header)) if k not in ids]
     named = [k for k in columns if header[k] in LABEL_NAMES]
     classes = fits(len(columns) - 1) or fits(len(header) - 1)
     # A passenger has a class, and a point has a y.
-    vague = {"class", "category"} | ({"y"} if "x" in header or not classes else set())
+    if not classes and fits(len(columns)):
+        named = [k for k in named if header[k] != "y"]
+    vague = {"class", "category", *(["y"] if "x" in header else [])}
     if len(sure := [k for k in named if header[k] not in vague]) == 1:
         return sure[0]
-    named = [k for k in named if header[k] != "y" or classes or not fits(len(columns))]
     words = [k for k in columns if np.isnan(x[:, k]).all()]
     usual = {*columns[:1], *columns[-1:], *named, *words}
 
@@ -192,9 +191,12 @@ def _labels(path: Path, cells: pd.Series, values: np.ndarray, options: Options) 
 
 
 def _in_one_spelling(names: pd.Series, counts: np.ndarray, options: Options) -> pd.Series:
-    """Give names that differ only in case their commonest spelling."""
+    """Give names that differ only in case, spacing or a last period their commonest spelling."""
     totals = pd.Series(counts).groupby(names).transform("sum")
-    commonest = totals.groupby(names.str.casefold()).transform("idxmax").to_numpy()
+    keys = [
+        " ".join(unicodedata.normalize("NFKC", n).casefold().rstrip(".").split()) for n in names
+    ]
+    commonest = totals.groupby(keys).transform("idxmax").to_numpy()
     # Letters and genotypes differ by their case, and there no spelling is a rare slip.
     is_apart = (names.str.len().max() <= 2) & (5 * totals >= totals.to_numpy()[commonest])
     return names.where(is_apart | names.isin(options.classes), names.to_numpy()[commonest])

@@ -107,12 +107,6 @@ def test_the_widest_brackets_go_first():
     assert order == [2, 3, 0]
 
 
-def test_progress_names_the_step_and_the_time_left(capfd):
-    plan = schedule.Schedule()
-    plan.run([schedule.Step("a step", torch.arange(4), 2, abs, lambda *_: plan._report())])
-    assert "a step had reached 2 of 4 rows, about 0 s more" in capfd.readouterr().err
-
-
 def test_a_bare_number_warns_that_it_was_cut_short(problem):
     model, x = problem
     given = model, x, model(x).argmax(1)

@@ -255,4 +255,4 @@ def test_long_work_says_what_it_is_doing(monkeypatch, capfd):
     monkeypatch.setattr("stablib.engine.schedule._FIRST_REPORT", 0.001)
     measure_stability(relu_net((64, 64, 64, 3)), torch.rand(600, 64))
     lines = capfd.readouterr().err
-    assert re.search(r"s: the local bound, [1-9]\d* of 600 rows done, about \d+ s more", lines)
+    assert re.search(r"the local bound had reached [1-9]\d* of 600 rows, about \d+ s more", lines)

@@ -3,16 +3,14 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stablib.engine.attacks.distance import witnesses
-from stablib.engine.attacks.projection import check_norm
+from stablib.engine.attacks.threat import Threat
 from stablib.engine.network.classifier import Scores, margins, rival_scores
 from stablib.engine.network.gradients import (
     Gradients,
@@ -24,13 +22,10 @@ from stablib.engine.network.gradients import (
 )
 from stablib.engine.network.graph import Chain
 from stablib.engine.network.inputs import (
-    Box,
     BoxOrAuto,
     batch_size,
     batches,
-    checked_box,
     gathered,
-    held,
 )
 from stablib.engine.network.isolation import compiling, isolated
 from stablib.engine.network.setup import Setup, set_up
@@ -43,59 +38,6 @@ _CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
 _SHARP = 0.3  # the last share of a descent, which follows the true slopes
 _FEW_VANISHING = 0.05  # share of rows without a gradient, which a small ReLU network may well have
 Loss = Callable[[Scores, Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Threat:
-    """The set in which an attacker may move a point: a norm ball, cut by a box."""
-
-    epsilon: float
-    norm: str = "linf"
-    box: Box = (0, 1)
-    free: Tensor | None = None  # the features that may move, if some may not
-
-    def __post_init__(self) -> None:
-        check_norm(self.norm)
-        if np.prod(np.shape(self.epsilon)) != 1 or hasattr(self.epsilon, "keys"):
-            raise ValueError(
-                "epsilon must be one number. For a radius of its own in each feature, pass those "
-                "as scale, with epsilon=1."
-            )
-        if not 0 <= self.epsilon < math.inf:
-            raise ValueError(f"epsilon must be a finite number, at least 0, not {self.epsilon}")
-
-    def on(self, searched: Setup, shape: Sequence[int] = (-1,)) -> "Threat":
-        """Return it for a setup's rows, in that shape."""
-        box, free = checked_box(searched.box, searched.x), searched.classifier.free
-        if box and isinstance(box[0], Tensor):
-            box = box[0].reshape(shape), box[1].reshape(shape)
-        return replace(self, box=box, free=None if free is None else free.view(*shape))
-
-    def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        """Return a function that pulls points back into the set around x. It may overwrite them."""
-        low, high = self.box or (-math.inf, math.inf)
-        if self.norm == "linf":
-            radius = self.epsilon if self.free is None else self.epsilon * self.free
-            floor, ceiling = (x - radius).clamp_(min=low), (x + radius).clamp_(max=high)
-            return lambda points: points.clamp_(floor, ceiling)
-
-        def project(points: Tensor) -> Tensor:
-            delta = held(points.clamp_(low, high) - x, self.free)
-            shrink = (self.epsilon / _lengths(delta)).clamp_(max=1)
-            return torch.addcmul(x, delta, shrink).clamp_(low, high)
-
-        return project
-
-    def steepest(self, gradient: Tensor) -> Tensor:
-        """Return the direction of unit norm that gains most."""
-        gradient = held(gradient, self.free)
-        return gradient.sign() if self.norm == "linf" else gradient / _lengths(gradient)
-
-    def random_points(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        noise = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-        if self.norm == "linf":
-            return x + noise.uniform_(-self.epsilon, self.epsilon, generator=generator)
-        return x + self.epsilon * self.steepest(noise.normal_(generator=generator))
 
 
 @isolated
@@ -366,11 +308,3 @@ def _descend(
         lowest = torch.minimum(lowest, value)
         points = project(points.add(threat.steepest(gradient), alpha=-2 * threat.epsilon * left**2))
     return best, lowest
-
-
-def _lengths(x: Tensor) -> Tensor:
-    return _per_row(x.flatten(1).norm(dim=1).clamp_(min=torch.finfo(x.dtype).tiny), x)
-
-
-def _per_row(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.ndim - 1))

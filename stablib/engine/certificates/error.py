@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stablib.engine.attacks.within_radius import Threat, ascend
+from stablib.engine.attacks.threat import Threat
+from stablib.engine.attacks.within_radius import ascend
 from stablib.engine.certificates.core.ball import BallProof
 from stablib.engine.certificates.lipschitz import CHEAPEST
 from stablib.engine.certificates.local import crown, in_balls, proven_by_cases, proven_by_relaxing

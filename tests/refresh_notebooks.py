@@ -27,11 +27,17 @@ with tempfile.TemporaryDirectory() as scratch:
         runner.run(runner.plan(steps, values))
         for path in PUBLISHED.glob("*.ipynb"):
             notebook = nbformat.read(path, 4)
-            notebook.cells = [c for c in notebook.cells if "injected-parameters" not in c.metadata.tags]
+            notebook.cells = [
+                c for c in notebook.cells if "injected-parameters" not in c.metadata.tags
+            ]
             nbformat.write(notebook, NOTEBOOKS / path.name)
             path.unlink()
-        outputs = (o for c in nbformat.read(notebook_path("00"), 4).cells for o in c.get("outputs", []))
-        image = next(output.data["image/png"] for output in outputs if "image/png" in output.get("data", {}))
+        outputs = (
+            o for c in nbformat.read(notebook_path("00"), 4).cells for o in c.get("outputs", [])
+        )
+        image = next(
+            output.data["image/png"] for output in outputs if "image/png" in output.get("data", {})
+        )
         (PUBLISHED / "findings.png").write_bytes(base64.b64decode(image))
     for step in set(APART) & set(sys.argv[1:] or APART):
         execute(notebook_path(step), Path(scratch, "done.ipynb"), {}, {"STABLIB_OUT": scratch})

@@ -11,8 +11,6 @@ import nbformat
 import pytest
 from write_reference import PAGE, public, reference
 
-import stablib
-
 ROOT = Path(__file__).parents[1]
 PUBLIC = public()
 DECLARED = {(path, name) for path, names in PUBLIC.items() for name in names}
@@ -65,5 +63,7 @@ assert not [name for name in sys.modules if name.startswith(unwanted)]
 
 
 def test_the_package_imports_no_plotting_and_no_jupyter():
-    program = "import sys, stablib; assert not {'matplotlib', 'IPython', 'nbformat'} & {*sys.modules}"
+    program = (
+        "import sys, stablib; assert not {'matplotlib', 'IPython', 'nbformat'} & {*sys.modules}"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,9 +2,11 @@
 
 import shutil
 from pathlib import Path
+
 import pandas as pd
 import pytest
 from notebook_cells import run_cells
+
 import stablib
 from stablib import measurements
 from stablib.display import plots

@@ -21,7 +21,10 @@ These are the names that a release promises; [the API](api.md) says how the main
 
 def public():
     """Each module that declares public names, with those names."""
-    paths = ["stablib", *(each.name for each in pkgutil.walk_packages(stablib.__path__, "stablib."))]
+    paths = [
+        "stablib",
+        *(each.name for each in pkgutil.walk_packages(stablib.__path__, "stablib.")),
+    ]
     modules = (importlib.import_module(path) for path in paths if "__main__" not in path)
     return {each.__name__: each.__all__ for each in modules if "__all__" in vars(each)}
 
@@ -61,7 +64,9 @@ def readme():
     """The README, with the table of findings that the published tables give."""
     rows = [["Claim", "Ours [interval]", "Verdict"], ["---"] * 3]
     for row in read_claims(PUBLISHED).query("role == 'primary'").itertuples():
-        rows.append([f"{row.paper}: {row.claim} ({row.dataset})", row.reason or row.stated, row.verdict])
+        rows.append(
+            [f"{row.paper}: {row.claim} ({row.dataset})", row.reason or row.stated, row.verdict]
+        )
     lines = [" | ".join(["", *row, ""]).strip() for row in rows]
     before, _, rest = README.read_text("utf-8").partition("<!-- findings -->\n")
     return "\n".join([f"{before}<!-- findings -->", *lines, rest[rest.index("<!-- end -->") :]])

@@ -19,7 +19,25 @@ from stablib.bounds.result import (
     unmet,
 )
 
-__all__ = ["NetworkClass", "adversarial_factor", "corollary_8", "dudley_integral", "intermediate_example", "kappa", "lemma_2", "lemma_6", "one_scale_bound", "proposition_4", "risk_bound", "standard_factor", "theorem_5", "theorem_6", "theorem_7", "theorem_9", "weight_factor"]
+__all__ = [
+    "NetworkClass",
+    "adversarial_factor",
+    "corollary_8",
+    "dudley_integral",
+    "intermediate_example",
+    "kappa",
+    "lemma_2",
+    "lemma_6",
+    "one_scale_bound",
+    "proposition_4",
+    "risk_bound",
+    "standard_factor",
+    "theorem_5",
+    "theorem_6",
+    "theorem_7",
+    "theorem_9",
+    "weight_factor",
+]
 
 TRIVIAL_ARC = 0.5  # no class of losses in [0, 1] has a larger complexity
 

@@ -6,7 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
-__all__ = ["ball_distance", "grid_margin", "halfspace_distance", "linear_margin", "polytope_distance", "ramp", "sign"]
+__all__ = [
+    "ball_distance",
+    "grid_margin",
+    "halfspace_distance",
+    "linear_margin",
+    "polytope_distance",
+    "ramp",
+    "sign",
+]
 
 Array = NDArray[np.float64]
 

@@ -8,7 +8,14 @@ from numpy.typing import ArrayLike
 
 from stablib.bounds.geometry import Array
 
-__all__ = ["LAWS", "constant_lower_bound", "measured_tail", "sample", "tail_bound", "valid_constant"]
+__all__ = [
+    "LAWS",
+    "constant_lower_bound",
+    "measured_tail",
+    "sample",
+    "tail_bound",
+    "valid_constant",
+]
 
 LAWS = ("gaussian", "sphere", "cube")
 

@@ -12,7 +12,18 @@ from scipy.optimize import brentq
 
 from stablib.bounds.result import Bound, log, not_negative, positive, probability, unmet
 
-__all__ = ["ScoreClass", "balanced_ceiling", "corollary_6", "corollary_7", "explicit_ceiling", "explicit_finite", "explicit_infinite", "parameters_needed", "theorem_4", "theorem_5"]
+__all__ = [
+    "ScoreClass",
+    "balanced_ceiling",
+    "corollary_6",
+    "corollary_7",
+    "explicit_ceiling",
+    "explicit_finite",
+    "explicit_infinite",
+    "parameters_needed",
+    "theorem_4",
+    "theorem_5",
+]
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,42 +11,21 @@ import pandas as pd
 from stablib.experiments.intervals import Interval
 from stablib.lab.tables import describe_scale, network_of
 
-GROWTH, LOG_RATIO = "100 ln of the factor for a doubling", "log10 of the ratio"
-UNITS = {"": "", "growth": GROWTH, "ratio": LOG_RATIO}
+UNITS = {"": "", "growth": "100 ln of the factor for a doubling", "ratio": "log10 of the ratio"}
+# Of claims.csv. docs/report.md explains them.
+COLUMNS = ["paper", "claim", "dataset", "paper_value", "effect", "ours", "low", "high", "scale"]
+COLUMNS += ["architecture", "role", "level", "requires", "reason", "verdict", "table", "unit"]
+COLUMNS += ["stated", "link"]
 # Runs that agree in these, where a table has them, differ only in their seed and kind of training.
 _SETTING = ["dataset", "depth", "width", "n", "weight_decay", "lr", "sharpness"]
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A row of claims.csv. docs/report.md explains the columns."""
-
-    paper: str
-    claim: str
-    dataset: str
-    paper_value: str
-    effect: str
-    ours: float
-    low: float
-    high: float
-    scale: str
-    architecture: str
-    role: str
-    level: float
-    requires: str
-    reason: str
-    verdict: str
-    table: str
-    unit: str
-    stated: str
 
 
 def stated(interval: Interval, unit: str) -> str:
     """Word an effect and its interval, with any logarithm undone."""
     values, form, words = np.array(interval), "#.3g", ""
-    if unit == GROWTH:
+    if unit == "growth":
         values, form, words = 100 * np.expm1(values / 100), "+.0f", "% a doubling"
-    elif unit == LOG_RATIO:
+    elif unit == "ratio":
         values, words = 10**values, " times"
     ours, low, high = (format(value, form).rstrip(".") for value in values)
     text = f"{ours}{words} [{low}, {high}]" if values[1] <= values[2] else ours + words
@@ -64,13 +43,15 @@ def obstacle(effects: pd.Series | Interval, runs: pd.DataFrame | None, requires:
     return ""
 
 
-def described(runs: pd.DataFrame | None) -> tuple[str, str, str]:
-    """Return the data set, the scale and the architecture."""
+def described(runs: pd.DataFrame | None) -> dict[str, Any]:
+    """Return the columns of a claim that its runs decide."""
     if runs is None or runs.empty:
-        return ("", "", "") if runs is None else runs.attrs.get("among", ("", "", ""))
+        blank = dict.fromkeys(("dataset", "scale", "architecture", "table"), "")
+        return blank if runs is None else runs.attrs.get("among", blank)
     depths = "/".join(str(depth) for depth in sorted(runs["depth"].unique()))
     kind = "VGG-" if "training" in runs else f"{network_of(runs)} of depth "
-    return ", ".join(runs["dataset"].unique()), describe_scale(runs), kind + depths
+    about = {"dataset": ", ".join(runs["dataset"].unique()), "scale": describe_scale(runs)}
+    return about | {"architecture": kind + depths, "table": runs.attrs.get("table", "")}
 
 
 def per_seed(rows: pd.DataFrame, effect: Callable[[pd.DataFrame], float]) -> pd.Series:
@@ -94,6 +75,6 @@ def read_claims(folder: Path) -> pd.DataFrame:
     """Return a report's claims and checks together."""
     files = [file for name in ("claims", "checks") if (file := folder / f"{name}.csv").exists()]
     table = pd.concat(map(pd.read_csv, files), ignore_index=True)
-    table = table.reindex(columns=[*(item.name for item in fields(Claim)), "link"])
+    table = table.reindex(columns=COLUMNS)
     texts = table.columns.drop(["ours", "low", "high", "level"])
     return table.astype(dict.fromkeys(texts, object)).fillna(dict.fromkeys(texts, ""))

@@ -68,7 +68,7 @@ def telling_apart(runs: Sequence[Run]) -> list[str]:
 
 
 def _labels(run: Run, n: int | None) -> dict[str, Any]:
-    labels = {"dataset": facts_of(run.dataset).title, "n": n, "depth": run.depth}
+    labels: dict[str, Any] = {"dataset": facts_of(run.dataset).title, "n": n, "depth": run.depth}
     labels |= {"width": run.width, "seed": run.seed}
     if isinstance(run, VGGRun):
         labels |= {"training": run.training, "weight_decay": run.weight_decay}

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -161,30 +161,27 @@ class Lab:
             reason: why these runs cannot test it, if they cannot.
             verdict: in place of the one that follows from the sign of the interval.
         """
-        level, unit = level or 1 - 0.05 / max(primary, 1), claims.UNITS[unit]
+        level = level or 1 - 0.05 / max(primary, 1)
         interval = seed_interval(effects, level) if isinstance(effects, pd.Series) else effects
         reason = reason or claims.obstacle(effects, runs, requires)
         reason = "this is a rehearsal at toy scale" if self.settings.rehearsal else reason
-        interval = UNDEFINED if reason else interval
-        verdict = "not tested" if reason else verdict or verdict_of(*interval[1:])
-        role = "check" if not source else "primary" if primary else "exploratory"
-        verdict = _OF_A_CHECK.get(verdict, verdict) if role == "check" else verdict
-        dataset, scale, architecture = claims.described(runs)
-        record = asdict(
-            claims.Claim(
-                *(self.paper, text, dataset, source or "Not claimed", effect, *interval),
-                *(scale, architecture, role, level, requires, reason, verdict),
-                *(
-                    "" if runs is None else runs.attrs.get("table", ""),
-                    unit,
-                    claims.stated(interval, unit),
-                ),
-            )
-        )
-        # A notebook is JSON, which has no NaN.
-        plots.verdict(
-            {k: None if v != v or v in (math.inf, -math.inf) else v for k, v in record.items()}
-        )
+        ours, low, high = UNDEFINED if reason else interval
+        verdict = "not tested" if reason else verdict or verdict_of(low, high)
+        record = claims.described(runs) | {
+            "paper": self.paper,
+            "claim": text,
+            "paper_value": source or "Not claimed",
+            "effect": effect,
+            "role": "check" if not source else "primary" if primary else "exploratory",
+            "level": level,
+            "requires": requires,
+            "reason": reason,
+            "verdict": verdict if source else _OF_A_CHECK.get(verdict, verdict),
+            "unit": claims.UNITS[unit],
+            "stated": claims.stated((ours, low, high), unit),
+        }
+        ends = {"ours": ours, "low": low, "high": high}  # a notebook is JSON, which has no NaN
+        plots.verdict(record | {k: v if math.isfinite(v) else None for k, v in ends.items()})
 
     def claims(self) -> pd.DataFrame:
         """Return the claims and checks of this report, or the published ones if it has none."""

@@ -122,7 +122,7 @@ def _diamond(device: torch.device) -> tuple[bool, str]:
     x, y = 0.3 + 0.15 * torch.rand(20, 2), torch.zeros(20)
     slack, model = 1 - x.sum(1), model.to(device)
     found, exact = measure_stability(model, x), float(slack.mean()) / math.sqrt(2)
-    errors = [each(model, x, y, epsilon=0.12) for each in (robust_error, certified_error)]
+    errors = [each(model, x, y, epsilon=0.12, box=None) for each in (robust_error, certified_error)]
     is_met = (
         0.9 * exact < found.lower <= exact * (1 + 1e-6) <= found.upper * (1 + 2e-6) < 1.01 * exact
     )

@@ -1,7 +1,6 @@
 """A folder of executed notebooks as the pages of a report, and the claims that they record."""
 
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import nbformat
@@ -12,7 +11,7 @@ from stablib.display.exports import slug
 from stablib.display.notebooks import our_metadata, rendered
 from stablib.display.page import PAGES, render
 from stablib.engine.files import write_atomically
-from stablib.lab.claims import Claim, read_claims
+from stablib.lab.claims import COLUMNS, read_claims
 from stablib.lab.tables import PUBLISHED
 from stablib.report import latex
 
@@ -41,7 +40,7 @@ def exports_of(path: Path) -> list[str]:
 def write_claims(draft: Path, out: Path) -> None:
     """Gather the claims of a draft's notebooks. If they record none, the report keeps its own."""
     rows = [row for path in sorted(draft.glob("*.ipynb")) for row in _claims_of(path)]
-    table = pd.DataFrame(rows, columns=[*(item.name for item in fields(Claim)), "link"])
+    table = pd.DataFrame(rows, columns=COLUMNS)
     is_check = table["role"] == "check"
     for name, part in (("claims.csv", table[~is_check]), ("checks.csv", table[is_check])):
         if not rows and (out / name).exists():

@@ -6,7 +6,7 @@ import pytest
 
 from stablib import measurements
 from stablib.experiments.fingerprint import fingerprint, is_from_the_library
-from stablib.replication.lab.session import checked_lab
+from stablib.lab import open_lab
 from stablib.training.runs import MLPRun
 
 CELL = """
@@ -89,7 +89,7 @@ def test_a_wrapper_is_not_the_library_function_that_it_is_named_after():
 
 
 def test_an_edited_measurement_is_measured_again_and_not_retrained(tmp_path, capfd):
-    lab = checked_lab("03", {"store_dir": str(tmp_path), "out_dir": str(tmp_path), "device": "cpu"})
+    lab = open_lab("03", {"store_dir": str(tmp_path), "out_dir": str(tmp_path), "device": "cpu"})
     runs, logs, values = [MLPRun(dataset="noisy_sphere", n=20, depth=1, width=2, epochs=1)], [], []
     for cell in (CELL, CELL, CELL.replace(*EDITS[0])):
         values.append(lab.measure("mine", runs, defined(cell))["value"].item())

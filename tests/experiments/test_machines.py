@@ -24,7 +24,9 @@ from stablib.engine.progress import counted
 from stablib.experiments import jobs, slurm, workers
 from stablib.experiments.jobs import Job
 from stablib.experiments.store import open_store
-from stablib.replication.lab.session import checked_lab
+from stablib.lab import open_lab
+from stablib.measurements import vggs
+from stablib.report import runner
 from stablib.tools.audit.models import _takes_any_batch
 from stablib.training.data import Data
 from stablib.training.loop import start_training
@@ -61,11 +63,11 @@ def test_a_gpu_that_cannot_be_used(fault, monkeypatch, tmp_path, capfd):
     monkeypatch.setattr(torch, "ones", ones)
     workers.gpu_fault.cache_clear()
     try:
-        for values in ({"profile": "paper"}, {"device": "cuda"}):
+        for values, profile in (({}, "paper"), ({"device": "cuda"}, "cpu")):
             with pytest.raises(ValueError, match=fault):
-                checked_lab("03", values)
+                runner.plan(["03"], values, profile)
         monkeypatch.undo()  # the answer is kept
-        checked_lab("03", {"store_dir": str(tmp_path)}).complete([RUN])
+        open_lab("03", {"store_dir": str(tmp_path), "out_dir": str(tmp_path)}).model(RUN)
         assert fault in next(x for x in capfd.readouterr().err.splitlines() if "on cpu" in x)
     finally:
         workers.gpu_fault.cache_clear()
@@ -134,9 +136,9 @@ def test_training_tunes_cudnn_and_spends_little_on_checkpoints(tmp_path, monkeyp
 
 
 def test_a_runs_measurements_attack_each_image_once(monkeypatch):
-    attacked, true = [], measurements.pgd
+    attacked, true = [], vggs.pgd
     monkeypatch.setattr(
-        measurements, "pgd", lambda m, x, y, **k: attacked.append(len(x)) or true(m, x, y, **k)
+        vggs, "pgd", lambda m, x, y, **k: attacked.append(len(x)) or true(m, x, y, **k)
     )
     data = Data("toy", nine_samples().train, nine_samples().test, 3)
     model, attack = ATTACKED.build((1, 32, 32), 3).eval(), {"epsilon": 0.1, "steps": 2}

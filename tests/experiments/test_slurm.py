@@ -17,7 +17,12 @@ def test_a_job_array_is_requeued_on_time_out(tmp_path):
     run = MLPRun(dataset="mnist5k", depth=2, width=1, epochs=20, target_accuracy=1)
     trainer = start_training(run, load_data("mnist5k", tmp_path))
     epochs = int(60 / min(line["seconds"] for line in trainer.epochs()))
-    parameters = {"depths": "2", "widths": "1", "epochs": str(epochs), "target_accuracy": "1"}
+    parameters = {"depths": "2", "widths": "1", "epochs": str(epochs), "seeds": "[0, 1]"}
+    parameters |= {
+        "datasets": "mnist5k",
+        "changes": "{target_accuracy: 1}",
+        "exact_statistics": "false",
+    }
     parameters["slurm"] = "{time: 1, signal_delay_s: 20, cpus_per_task: 1}"
     flags = [
         "--executor",

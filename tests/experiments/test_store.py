@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from helpers import wait_until
@@ -21,7 +22,7 @@ from stablib.experiments import jobs as experiments
 from stablib.experiments.jobs import Job, Measurement
 from stablib.experiments.store import open_store
 from stablib.experiments.workers import run_locally, worker_devices
-from stablib.replication.lab.session import checked_lab
+from stablib.lab import open_lab
 from stablib.training.data import Split
 from stablib.training.runs import MLPRun, VGGRun
 
@@ -206,26 +207,20 @@ def test_diverged_and_failed_runs_are_recorded_and_the_sweep_goes_on(tmp_path, m
 
     start_training, store = experiments.start_training, str(tmp_path / "store")
     values = {"store_dir": store, "out_dir": str(tmp_path), "device": "cpu", "float64": False}
-    lab = checked_lab("03", values)
+    lab = open_lab("03", values)
     runs = [replace(MLP, lr=1e30, batch_norm=False), replace(MLP, seed=1), MLP]
     with monkeypatch.context() as patch:
         patch.setattr(experiments, "start_training", out_of_memory)
-        assert lab.measure("t", runs, measurements.accuracies)["status"].tolist() == [
-            "diverged",
-            "failed",
-            "done",
-        ]
+        assert lab.measure("t", runs, measurements.accuracies)["seed"].tolist() == [0]
         with pytest.raises(RuntimeError, match="too wide"):
             lab.measure("t", runs[1:2], measurements.accuracies)
     assert capsys.readouterr().out.count("Missing from the figures") == 2
     assert (
         main(["runs", "--store", store]) == 0 and "MemoryError: too wide" in capsys.readouterr().out
     )
-    assert lab.measure("t", runs, measurements.accuracies)["status"].tolist() == [
-        "diverged",
-        "done",
-        "done",
-    ]
+    assert lab.measure("t", runs, measurements.accuracies)["seed"].tolist() == [1, 0]
+    saved = pd.read_csv(tmp_path / "tables" / "t.csv")
+    assert saved["status"].tolist() == ["diverged", "done", "done"]
 
 
 def test_files_are_strict_json(tmp_path):
@@ -287,7 +282,9 @@ def test_a_long_measurement_goes_on_where_it_was_stopped(job, capfd, monkeypatch
         return true(*given, **named)
 
     monkeypatch.setattr(within_radius, "ascend", limited)
-    monkeypatch.setattr(measurements, "_attacks", lambda *_: [])  # a new process remembers none
+    monkeypatch.setattr(
+        measurements.vggs, "_attacks", lambda *_: []
+    )  # a new process remembers none
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             work(capfd, stopped)

@@ -24,7 +24,11 @@ def judged(tmp_path):
             path = tmp_path / "tables" / f"{name}.csv"
             change(pd.read_csv(path)).to_csv(path, index=False)
         claims = run_cells(step, redraw=True, out_dir=str(tmp_path))["claims"]
-        return claims.drop_duplicates("claim", keep="last").set_index("claim") if len(claims) else claims
+        return (
+            claims.drop_duplicates("claim", keep="last").set_index("claim")
+            if len(claims)
+            else claims
+        )
 
     return judge
 
@@ -56,7 +60,9 @@ def test_a_verdict_follows_from_its_interval(effects, about, verdict, tmp_path, 
 
 
 def test_a_setting_goes_whole_if_one_seed_falls_short():
-    rows = pd.DataFrame({"dataset": "A", "n": 1, "depth": 1, "width": [1, 1, 2, 2], "seed": [0, 1] * 2})
+    rows = pd.DataFrame(
+        {"dataset": "A", "n": 1, "depth": 1, "width": [1, 1, 2, 2], "seed": [0, 1] * 2}
+    )
     assert whole_settings(rows, pd.Series([True, False, True, True]))["width"].tolist() == [2, 2]
 
 
@@ -81,7 +87,9 @@ def test_only_the_decays_that_keep_the_fit_are_set_against_the_gap(judged):
         fits = table["weight_decay"] <= 0.003
         return table.assign(robust_gap=(0.05 * table["log10_frobenius"]).where(fits, 0))
 
-    claim = judged("06", decay_runs=planted).loc["At equal fit, the norm product goes with the robust gap"]
+    claim = judged("06", decay_runs=planted).loc[
+        "At equal fit, the norm product goes with the robust gap"
+    ]
     assert claim["ours"] == approx(5) and claim["level"] == approx(1 - 0.05 / 3)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from notebook_cells import run_cells
 from PIL import Image
 
-from notebook_cells import run_cells
 from stablib.lab.datasets import facts_of
 from stablib.training.data import load_data
 

@@ -26,7 +26,11 @@ def opened(cell, tmp_path):
         ("xavier", "false", False),
         ("names", "cifar10", ["cifar10"]),
         ("per", "{b: [2, 3]}", {"b": [2, 3]}),
-        ("changes", "{lr: 1e-3, n: 010, sharpness: asam}", {"lr": 1e-3, "n": 10, "sharpness": "asam"}),
+        (
+            "changes",
+            "{lr: 1e-3, n: 010, sharpness: asam}",
+            {"lr": 1e-3, "n": 10, "sharpness": "asam"},
+        ),
     ],
 )
 def test_text_from_papermill_gets_the_type_of_its_default(name, text, value, tmp_path):
@@ -80,7 +84,9 @@ def test_every_profile_fits_its_notebooks(name):
 
 def test_the_paper_profile_is_the_papers_protocol():
     listing = {"dry_run": True, "only_checks": True}
-    mlps, vggs = (run_cells(s, "experiment", **profile("paper", s), **listing)["runs"] for s in ("03", "05"))
+    mlps, vggs = (
+        run_cells(s, "experiment", **profile("paper", s), **listing)["runs"] for s in ("03", "05")
+    )
     assert len(mlps) == (5 + 4) * 2 * 5 and len(vggs) == 2 * 4 * 5 * 2 * 3
     assert {(run.dataset, run.sharpness) for run in mlps} == {("mnist", "sam"), ("cifar10", "none")}
     assert {(r.epochs, r.lr, r.weight_decay, r.width) for r in vggs} == {(200, 0.1, 5e-4, 1)}
@@ -89,7 +95,11 @@ def test_the_paper_profile_is_the_papers_protocol():
 
 
 def test_a_dry_run_needs_no_data_and_writes_nothing(tmp_path, capsys):
-    folders = [word for name in ("out", "store", "data-dir") for word in (f"--{name}", f"{tmp_path}/{name}")]
+    folders = [
+        word
+        for name in ("out", "store", "data-dir")
+        for word in (f"--{name}", f"{tmp_path}/{name}")
+    ]
     assert main(["run", "06", "--dry-run", "-p", "decays", "[0, 0.002]", *folders]) == 0
     listing = capsys.readouterr().out
     assert "decay_runs: 3 of 6 runs are missing, which takes about" in listing

@@ -1,13 +1,13 @@
 import math
+from dataclasses import replace
 
 import pytest
+import torch
 from helpers import wall
 from pytest import approx
 
 from stablib import measurements
 from stablib.measurements import controls, vggs
-import torch
-from dataclasses import replace
 from stablib.training.data import Split
 from stablib.training.models import Heaviside
 

@@ -1,15 +1,13 @@
 import math
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from helpers import DISTANCES, wall
 from pytest import approx
-from scipy import stats
 
-from stablib.measurements import controls, distances
 from stablib.experiments.intervals import crossed_interval
+from stablib.measurements import controls, distances
 from stablib.training.data import Data, Split
 
 

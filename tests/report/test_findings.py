@@ -46,7 +46,10 @@ def test_the_readme_has_the_published_findings():
     assert text == readme(), "run `make reference`"
     findings = text[text.index("## Findings") : text.index("## Speed")]
     assert not unfounded(findings, outputs_of(*PATHS))
-    assert unfounded(f"{findings} 19.5 [19.2, 19.8] and 12.345", outputs_of(*PATHS)) == {"19.5 [19.2, 19.8]", "12.345"}
+    assert unfounded(f"{findings} 19.5 [19.2, 19.8] and 12.345", outputs_of(*PATHS)) == {
+        "19.5 [19.2, 19.8]",
+        "12.345",
+    }
 
 
 def test_the_published_claims_are_those_of_the_notebooks(tmp_path):
@@ -64,9 +67,14 @@ def test_one_effect_has_one_interval_and_a_table():
 
 
 def test_the_withdrawn_verdicts_stay_withdrawn():
-    claims = read_claims(PUBLISHED).query("role == 'primary'").set_index(["claim", "dataset"])["verdict"]
+    claims = (
+        read_claims(PUBLISHED).query("role == 'primary'").set_index(["claim", "dataset"])["verdict"]
+    )
     assert claims["W_adv > W_std", "CIFAR-10"] == "not tested"
-    assert claims["At equal fit, the norm product goes with the robust gap", "CIFAR-10"] == "inconclusive"
+    assert (
+        claims["At equal fit, the norm product goes with the robust gap", "CIFAR-10"]
+        == "inconclusive"
+    )
     assert claims["Normalised co-stability rises with width", "MNIST"] == "contradicted"
 
 

@@ -26,7 +26,9 @@ ROOT = Path(__file__).parents[2]
 
 def readmes_command():
     text = (ROOT / "README.md").read_text().replace("\\\n", "")
-    plain, hosted = (re.search(p, text, re.M)[1] for p in (r"^stablib (run 05.*)", r"&& stablib (run.*)"))
+    plain, hosted = (
+        re.search(p, text, re.M)[1] for p in (r"^stablib (run 05.*)", r"&& stablib (run.*)")
+    )
     assert shlex.split(hosted) == shlex.split(plain)
     return shlex.split(plain)
 
@@ -70,7 +72,9 @@ def test_the_check_passes_in_cp1252_and_under_colabs_configuration(tmp_path):
 
 def test_the_check_reports_a_wrong_number_and_an_error(capsys, monkeypatch):
     true = checkup.measure_stability
-    monkeypatch.setattr(checkup, "measure_stability", lambda model, x, **k: true(model, 1.05 * x, **k))
+    monkeypatch.setattr(
+        checkup, "measure_stability", lambda model, x, **k: true(model, 1.05 * x, **k)
+    )
     monkeypatch.setattr(checkup, "start_training", lambda *_: 1 / 0)
     monkeypatch.setattr(checkup, "_kernel", lambda: (True, ""))
     assert main(["check", "--device", "cpu"]) == 1
@@ -81,7 +85,9 @@ def test_the_check_reports_a_wrong_number_and_an_error(capsys, monkeypatch):
 
 def test_a_workers_failure_reaches_a_cell_that_does_not_copy_the_descriptor(tmp_path, monkeypatch):
     cell = io.StringIO()
-    monkeypatch.setattr(progress, "sys", SimpleNamespace(stderr=SimpleNamespace(write=cell.write, pub_thread=1)))
+    monkeypatch.setattr(
+        progress, "sys", SimpleNamespace(stderr=SimpleNamespace(write=cell.write, pub_thread=1))
+    )
     run = MLPRun(dataset="noisy_sphere", n=20, depth=1, width=2, epochs=1)
     job = Job(run, open_store(tmp_path), tmp_path, Measurement(lambda *_: 1 / 0))
     workers.run_locally([job, job], [torch.device("cpu")] * 2)

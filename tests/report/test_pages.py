@@ -104,7 +104,9 @@ def test_no_page_mentions_a_notebook_that_it_does_not_link(report):
 
 def test_exported_tables_hold_numbers():
     paths = list(PUBLISHED.glob("exports/*/*.csv"))
-    assert paths and not [p for p in paths if re.search(r"\d ± \d|(^|,)'[-+]\d", p.read_text(), re.M)]
+    assert paths and not [
+        p for p in paths if re.search(r"\d ± \d|(^|,)'[-+]\d", p.read_text(), re.M)
+    ]
 
 
 def test_text_stays_text_in_latex():

@@ -34,11 +34,22 @@ def contents(folder):
 def test_the_rehearsal_trains_every_sweep_and_draws_no_conclusion(tmp_path, capfd, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # ipykernel would stop copying progress to the cell
     out, store = tmp_path / "résultats 1", tmp_path / "store"
-    folders = ["--out", str(out), "--store", str(store), "--device", "cpu", "--data-dir", str(tmp_path)]
+    folders = [
+        "--out",
+        str(out),
+        "--store",
+        str(store),
+        "--device",
+        "cpu",
+        "--data-dir",
+        str(tmp_path),
+    ]
     assert main(["run", "--profile", "quick", *folders]) == 0
     assert capfd.readouterr().err.count("4x64 mnist5k seed 0: training") == 1
     expected = sorted(ROOT.glob("tests/quick_tables/*.csv"))
-    assert [path.name for path in sorted(out.glob("tables/*.csv"))] == [path.name for path in expected]
+    assert [path.name for path in sorted(out.glob("tables/*.csv"))] == [
+        path.name for path in expected
+    ]
     for path in expected:
         assert not table_differences(pinned(path), pinned(out / "tables" / path.name)), path.name
     assert set(pd.read_csv(out / "claims.csv")["verdict"]) == {"not tested"}
@@ -47,7 +58,9 @@ def test_the_rehearsal_trains_every_sweep_and_draws_no_conclusion(tmp_path, capf
         assert "[stablib]" not in page and str(tmp_path) not in page and "Warning:" not in page
 
     def figures():
-        return re.findall(r'"image/png": "(.*)"', (out / "04_stability_estimation.ipynb").read_text())
+        return re.findall(
+            r'"image/png": "(.*)"', (out / "04_stability_estimation.ipynb").read_text()
+        )
 
     before, tables = figures(), contents(out / "tables")
     (mine := out / "exports" / "04" / "mine.pdf").write_text("mine")
@@ -145,7 +158,9 @@ def test_bare_papermill_rejects_an_unknown_parameter(tmp_path):
 @pytest.mark.slow
 def test_nbval_fails_on_a_trained_number_that_is_three_per_cent_off(tmp_path):
     notebook = nbformat.read(notebook_path("04"), 4)
-    last = next(i for i, cell in enumerate(notebook.cells) if "S(f) ≤ 0." in str(cell.get("outputs")))
+    last = next(
+        i for i, cell in enumerate(notebook.cells) if "S(f) ≤ 0." in str(cell.get("outputs"))
+    )
     del notebook.cells[last + 1 :]
     true = re.search(r"S\(f\) ≤ (0\.\d+)", str(notebook.cells[-1].outputs))[1]
     tampered = f"{1.03 * float(true):.4f}"
@@ -200,7 +215,9 @@ def test_all_mathematics_renders(path):
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("[0-9]*.ipynb")), ids=lambda path: path.stem)
 def test_no_experiment_or_claim_is_folded_away(path):
     for cell in nbformat.read(path, 4).cells:
-        assert "folded" not in cell.metadata.get("tags", []) or not re.search(r"lab\.(measure|claim)\(", cell.source)
+        assert "folded" not in cell.metadata.get("tags", []) or not re.search(
+            r"lab\.(measure|claim)\(", cell.source
+        )
 
 
 def test_the_readme_example(capsys):

@@ -3,11 +3,9 @@ import struct
 
 import pytest
 import torch
-from stablib.training.data import Data, Split, prepared
-import torch
 from torchvision import datasets
 
-from stablib.training.data import DataUnavailable, load_data
+from stablib.training.data import Data, DataUnavailable, Split, load_data, prepared
 
 
 @pytest.fixture

@@ -25,6 +25,9 @@ with tempfile.TemporaryDirectory() as scratch:
     if steps or not sys.argv[1:]:
         values = {"out_dir": str(PUBLISHED)} | ({"redraw": True} if steps == ["benchmark"] else {})
         runner.run(runner.plan(steps, values))
+        runner.run(
+            runner.Plan({}, {}, PUBLISHED, is_whole=True)
+        )  # now its claims are the published
         for path in PUBLISHED.glob("*.ipynb"):
             notebook = nbformat.read(path, 4)
             notebook.cells = [

@@ -58,18 +58,18 @@ COLOURS = {
     name: colour
     for colour, names in (
         (BLUE, ["certified", "local", "standard", "lower bound"]),
-        (RED, ["attacked", "attack", "adversarial", "measured", "our search", "Jacobian"]),
-        (ORANGE, ["paper", "co-stability", "folded", "ECLipsE"]),
-        (GREY, ["spectral", "left out", "radii to 2"]),
+        (RED, ["attacked", "attack", "adversarial", "measured", "our search"]),
+        (ORANGE, ["paper", "co-stability", "ECLipsE"]),
+        (GREY, ["spectral", "no BatchNorm", "radii to 2"]),
         (GREEN, ["eclipse", "train"]),
-        (PURPLE, ["test"]),
+        (PURPLE, ["test", "Jacobian"]),
         (SKY, ["tuned", "radii to 0.1"]),
         ("0.2", ["upper bound"]),
     )
     for name in names
 }
 VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth", "n", "rate"}
-VARIABLES |= {"rule"}
+VARIABLES |= {"rule", "dataset"}
 
 
 def use_theme() -> None:

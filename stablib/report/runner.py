@@ -98,8 +98,8 @@ def run(plan: Plan) -> Path:
         for path, given in plan.notebooks.items():
             _execute(plan, path, given, draft)
         pages.write_claims(draft, out)
-        # Its proof takes a while, and so belongs to a whole report.
-        _execute(plan, findings, {} if plan.is_whole else {"proof_points": 0}, draft)
+        # A redraw takes no published table in place of a missing one, and repeats no proof.
+        _execute(plan, findings, {} if plan.is_whole else {"redraw": True}, draft)
         pages.write_pages(draft, out)
         if not plan.shared.get("redraw"):
             versions = {f"{each.name}=={each.version}\n" for each in distributions()}

@@ -13,7 +13,7 @@ def profile(name, step):
     return yaml.safe_load((NOTEBOOKS / "profiles" / name / f"{step}.yaml").read_text())
 
 
-def run_cells(step, cells="study", **parameters):
+def run_cells(step, cells="study", /, **parameters):
     """Run "all" the cells, the "experiment" ones, or the "study": those and what follows them.
 
     Returns the variables, with the recorded claims under "claims".

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar, get_type_hints
 
-import numpy as np
 import yaml
 from pydantic import PositiveInt, TypeAdapter, ValidationError
+from torch.utils._pytree import tree_leaves
 
 T = TypeVar("T")
 # Far beyond any sensible run. Past them lies an allocator's error, or a wait without end.
@@ -98,7 +98,7 @@ def parse(name: str, value: Any, kind: Any) -> Any:
         except ValidationError as error:
             problem = error.errors()[0]["msg"].lower()
             continue
-        if name in LIMITS and (largest := np.max(parsed, initial=0)) > LIMITS[name]:
+        if name in LIMITS and (largest := max(tree_leaves(parsed), default=0)) > LIMITS[name]:
             raise ValueError(f"parameter {name!r} may be at most {LIMITS[name]:,}, not {largest:,}")
         return parsed
     raise ValueError(f"parameter {name!r} cannot be {value!r}: {problem}")

@@ -43,12 +43,13 @@ def measuring_seconds(run: Run, measurement: Measurement, device: torch.device) 
     # A local certificate multiplies a few matrices of the layer's size, where a pass has a vector.
     local = points if measurement.name == "accuracy_curves" else 2 * given.get("local_points", 0)
     passes += 3 * run.width * local
+    passes *= len(getattr(run, "snapshots", ())) if measurement.over_epochs else 1
     plain: dict[str, Any] = (
         {"sharpness": "none", "rho": 0}
         if isinstance(run, MLPRun)
         else {"epsilon": 0, "step_size": 0, "attack_steps": 0}
     )
-    one_step = replace(run, n=run.batch_size, epochs=1, mixed_precision=False, **plain)
+    one_step = replace(_one_epoch(run), n=run.batch_size, mixed_precision=False, **plain)
     return 0.6 * passes * training_seconds(one_step, device) / run.batch_size
 
 
@@ -56,7 +57,7 @@ def training_seconds(run: Run, device: torch.device) -> float:
     facts = facts_of(run.dataset)
     steps = _usual_epochs(run) * math.ceil((run.n or facts.size) / run.batch_size)
     # Settings that leave the cost of a step alone are blanked, so that runs share a timing.
-    probe = replace(run, n=None, seed=0, epochs=1, dataset=_first_alike(run.dataset))
+    probe = replace(_one_epoch(run), n=None, seed=0, dataset=_first_alike(run.dataset))
     if not isinstance(probe, VGGRun):
         return steps * _step_seconds(probe, device)
     probe = replace(probe, weight_decay=5e-4, lr=0.1, draw_subset=False)
@@ -64,6 +65,10 @@ def training_seconds(run: Run, device: torch.device) -> float:
         return steps * _step_seconds(probe, device)
     one, three = (_step_seconds(replace(probe, attack_steps=k), device) for k in (1, 3))
     return steps * (one + max(three - one, 0) * (probe.attack_steps - 1) / 2)
+
+
+def _one_epoch(run: Run) -> Run:
+    return replace(replace(run, snapshots=()) if isinstance(run, VGGRun) else run, epochs=1)
 
 
 def _usual_epochs(run: Run) -> float:

@@ -136,9 +136,9 @@ def test_training_tunes_cudnn_and_spends_little_on_checkpoints(tmp_path, monkeyp
 
 
 def test_a_runs_measurements_attack_each_image_once(monkeypatch):
-    attacked, true = [], vggs.pgd
+    attacked, true = [], vggs._pgd
     monkeypatch.setattr(
-        vggs, "pgd", lambda m, x, y, **k: attacked.append(len(x)) or true(m, x, y, **k)
+        vggs, "_pgd", lambda m, x, y, **k: attacked.append(len(x)) or true(m, x, y, **k)
     )
     data = Data("toy", nine_samples().train, nine_samples().test, 3)
     model, attack = ATTACKED.build((1, 32, 32), 3).eval(), {"epsilon": 0.1, "steps": 2}

@@ -32,7 +32,7 @@ def test_the_norms_of_a_wall():
 
 
 def test_the_strongest_attack_finds_a_walls_exact_margins_though_pgd_is_blind(monkeypatch):
-    monkeypatch.setattr(vggs, "pgd", lambda model, x, *_, **__: x)
+    monkeypatch.setattr(vggs, "_pgd", lambda model, x, *_, **__: x)
     monkeypatch.setattr(vggs, "_attacks", lambda *_: [])
     (row,) = measurements.strongest_gaps(*wall(), epsilon=0.1, train_points=4, test_points=3)
     assert (row["pgd_train_error"], row["robust_train_error"]) == (0, 0.5)

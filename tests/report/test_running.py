@@ -17,6 +17,7 @@ from stablib.display.notebooks import markdown_to_html
 from stablib.report import runner
 
 ROOT = Path(__file__).parents[2]
+TOYS_ONLY = ("01", "10")  # nbval runs all that they do
 
 
 def own_notebook(path, *sources):
@@ -44,7 +45,8 @@ def test_the_rehearsal_trains_every_sweep_and_draws_no_conclusion(tmp_path, capf
         "--data-dir",
         str(tmp_path),
     ]
-    assert main(["run", "--profile", "quick", *folders]) == 0
+    steps = [p.stem for p in sorted(NOTEBOOKS.glob("profiles/quick/*")) if p.stem not in TOYS_ONLY]
+    assert main(["run", *steps, "--profile", "quick", *folders]) == 0
     assert capfd.readouterr().err.count("4x64 mnist5k seed 0: training") == 1
     expected = sorted(ROOT.glob("tests/quick_tables/*.csv"))
     assert [path.name for path in sorted(out.glob("tables/*.csv"))] == [

@@ -52,6 +52,9 @@ def pinned(path):
     table = pd.read_csv(path).drop(columns=UNREPEATABLE, errors="ignore")
     for column in {"correct", "lower", "upper"} & set(table.select_dtypes(exclude="number")):
         table[column] = [unpacked(text).sum() for text in table[column]]
+    if "network" in table:  # on steps, rounding decides which boundary a search ends at
+        searched = table.columns.intersection(["mean", "stderr", "default", "high"])
+        table.loc[table["network"] == "Heaviside MLP", searched] = float("nan")
     return table
 
 

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-__all__ = ["correlation_interval", "crossed_interval", "seed_interval", "slope"]
+__all__ = ["correlation_interval", "crossed_interval", "seed_interval", "slope", "verdict_of"]
 
 Interval = tuple[float, float, float]
 UNDEFINED = (math.nan, math.nan, math.nan)
 
 
 def verdict_of(low: float, high: float) -> str:
+    """Judge the interval of an effect that a claim says is positive."""
     return "supported" if low > 0 else "contradicted" if high < 0 else "inconclusive"
 
 
@@ -26,7 +27,7 @@ def seed_interval(effects: pd.Series, level: float = 0.95) -> Interval:
 
 
 def slope(x: pd.Series, y: pd.Series) -> float:
-    """Fit it by least squares. It is undefined if any value is."""
+    """Fit a line by least squares, and return its slope. It is undefined if any value is."""
     defined = x.nunique() > 1 and np.isfinite(x).all() and np.isfinite(y).all()
     return x.cov(y) / x.var() if defined else math.nan
 

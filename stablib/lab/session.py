@@ -272,9 +272,8 @@ def _builds_the_usual(run: Run) -> bool:
 
 def _is_usual(run: Run) -> bool:
     facts = facts_of(run.dataset)
-    own, usual = (
-        r.build(facts.shape, facts.classes) for r in (run, replace(run, architecture=None))
-    )
+    shape = (facts.shape[0], *(max(size, run.side or 0) for size in facts.shape[1:]))
+    own, usual = (r.build(shape, facts.classes) for r in (run, replace(run, architecture=None)))
     has_hooks = any(
         layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
         for layer in own.modules()

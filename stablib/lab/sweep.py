@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -22,6 +23,7 @@ from stablib.training.data import is_own, needs_download
 from stablib.training.runs import Run
 
 SAVE_SECONDS = 60.0  # between two writings of the table of a sweep that is under way
+FORESEEN: dict[Any, float] = {}  # the seconds of a dry run's work, so that none counts twice
 _FINGERPRINTS = "data.json"  # beside the tables, so that their rows are found without the data
 
 
@@ -78,12 +80,14 @@ class Sweep:
         text = f"{self.path.stem}: {len(self.missing)} of {len(self.sources)} runs are missing"
         if not self.missing or self.settings.executor == "slurm":
             return text
-        device, seconds = device_of(self.settings), 0.0
+        device, costs = device_of(self.settings), dict[Any, float]()
         for run in self.missing:
             if not (self._has_data(run) and self._job(run).entry.status() == "done"):
-                seconds += estimates.training_seconds(run, device)
+                costs[run] = estimates.training_seconds(run, device)
             if isinstance(source := self.sources[run], Measurement):
-                seconds += estimates.measuring_seconds(run, source, device)
+                costs[run, self.path] = estimates.measuring_seconds(run, source, device)
+        seconds = sum(cost for work, cost in costs.items() if work not in FORESEEN)
+        FORESEEN.update(costs if self.settings.dry_run else {})
         return f"{text}, which takes about {estimates.duration(seconds)} on one {device.type}"
 
     def fill(self) -> None:
@@ -110,7 +114,7 @@ class Sweep:
 
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(
-            row | {name: getattr(run, name) for name in self.labels}
+            row | {name: run.settings().get(name, getattr(run, name)) for name in self.labels}
             for run in self.sources
             for row in self.rows.get(run, ())
         )

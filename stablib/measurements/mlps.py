@@ -26,6 +26,7 @@ FULL_RADII = (0.01, 0.05, 0.1, 0.2, 0.5, 1, 2)  # of its full version, at second
 
 
 def accuracies(model: nn.Module, data: Data) -> Rows:
+    """Return the accuracy on each split."""
     return [{f"{name}_accuracy": accuracy(model, split) for name, split in data.splits.items()}]
 
 

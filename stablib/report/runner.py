@@ -20,7 +20,9 @@ from stablib.experiments.settings import Settings, assigned, names_of, overridde
 from stablib.experiments.store import chosen_folder
 from stablib.experiments.workers import gpu_fault
 from stablib.lab import PUBLISHED, parameters
+from stablib.lab.estimates import duration
 from stablib.lab.session import DRAFT
+from stablib.lab.sweep import FORESEEN
 from stablib.report import pages
 
 # Notebook 7 runs as `stablib audit`, and notebook 8 is for copying.
@@ -78,10 +80,12 @@ def plan(steps: Sequence[str], values: Mapping[str, Any], profile: str = "cpu") 
 
 def dry_run(plan: Plan) -> str:
     """Run only the cells that list the runs. They print what is missing, and how long it takes."""
+    FORESEEN.clear()
     for path in plan.notebooks:
         print(path.name)
         _list_runs(plan, path)
-    return "The times are scaled from a few training steps on this device, and are rough."
+    total = duration(sum(FORESEEN.values()))
+    return f"About {total} in all. That is scaled from a few training steps, and is rough."
 
 
 def run(plan: Plan) -> Path:
@@ -152,7 +156,7 @@ def _executed(out: Path) -> list[Path]:
 
 def _check_free(out: Path, sources: Sequence[Path], earlier: Sequence[Path]) -> None:
     """Refuse to replace an input, or a file that is not a report's."""
-    is_report, ours = any(out.glob("settings/*.json")), _executed(out)
+    is_report, ours = any(out.glob("settings/[0-9][0-9].json")), _executed(out)
     foreign = [out / p.name for p in sources if out / p.name not in ours or out == p.parent]
     foreign += [] if is_report else [out / name for name in (*pages.FILES, "exports")]
     for path in (out / pages.page_name(path) for path in (*sources, *earlier)):

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 from stablib.engine.progress import say
 
-__all__ = ["DATASETS", "SPHERE_NOISE", "Data", "Split", "class_name", "load_data"]
+__all__ = ["DATASETS", "SPHERE_NOISE", "Data", "Split", "class_name", "load_data", "needs_download"]
 
 SPHERE_DIMENSION, SPHERE_NOISE = 32, 0.2
 _UNUSED = 2000  # enough to choose an epoch by
@@ -159,6 +159,7 @@ def is_own(name: str) -> bool:
 
 
 def needs_download(name: str, folder: Path) -> bool:
+    """Say whether a data set is missing from the folder."""
     files = () if is_own(name) else DATASETS[name].files
     return bool(files) and not any((folder / file).exists() for file in files)
 

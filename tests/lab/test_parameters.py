@@ -103,4 +103,4 @@ def test_a_dry_run_needs_no_data_and_writes_nothing(tmp_path, capsys):
     assert main(["run", "06", "--dry-run", "-p", "decays", "[0, 0.002]", *folders]) == 0
     listing = capsys.readouterr().out
     assert "decay_runs: 3 of 6 runs are missing, which takes about" in listing
-    assert "decay 0.002 seed 2" in listing and not list(tmp_path.iterdir())
+    assert "in all" in listing and "decay 0.002 seed 2" in listing and not list(tmp_path.iterdir())

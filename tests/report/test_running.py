@@ -97,7 +97,8 @@ def test_a_copy_with_another_rule_is_rendered_without_the_conclusion(tmp_path, m
 def test_a_failing_cell_is_named_and_the_old_report_stays_whole(tmp_path, capfd):
     out = tmp_path / "out"
     (out / "settings").mkdir(parents=True)
-    (out / "settings" / "mine.json").write_text("{}")
+    for step in ("00", "mine"):
+        (out / "settings" / f"{step}.json").write_text("{}")
     own_notebook(out / "mine.ipynb", "1")
     (out / "index.html").write_text("This report was made by stablib.")
     before = contents(out)

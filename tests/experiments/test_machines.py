@@ -250,7 +250,7 @@ sys.exit(main())
 
 @pytest.mark.slow
 def test_ctrl_c_gives_the_message_alone(tmp_path):
-    arguments = "run 03 -p widths 1 -p depths 2 -p epochs 9999 --workers 2 --out o --store s"
+    arguments = "run 03 --profile quick -p widths 1 -p epochs 9999 --workers 2 --out o --store s"
     with subprocess.Popen(
         [sys.executable, "-c", SLOW_TO_CLEAN_UP, *arguments.split()],
         cwd=tmp_path,

@@ -11,4 +11,5 @@ dependencies:
   - pip
   - pip:
       - foolbox>=3.3.4,<4
-      - --editable .[dev]
+      - treelite>=4.8
+      - --editable .[dev]  # with XGBoost and LightGBM, for the tests; add benchmark for Veritas

@@ -47,6 +47,11 @@ def check_time() -> None:
         raise _OutOfTime
 
 
+def time_left() -> float:
+    """Return the seconds until the deadline, for work that cannot call `check_time`."""
+    return max(0.0, _DEADLINE.get() - time.monotonic())
+
+
 @dataclass(frozen=True)
 class Step:
     """One way to narrow the bracket of some rows.

@@ -10,14 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from stablib.engine.attacks.distance import BoundaryDistance, result_of
+from stablib.engine.attacks.distance import BoundaryDistance, result_of, searched_result
 from stablib.engine.attacks.witnesses import Witnesses
-from stablib.engine.certificates.radius import Radii
+from stablib.engine.certificates.radius import Radii, check_method
 from stablib.engine.network.classifier import Classifier, margins
 from stablib.engine.network.inputs import Box, box_in_words, gathered
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.setup import Setup, set_up
+from stablib.engine.network.tracing import UnsupportedModel
 from stablib.engine.schedule import Schedule, in_turn, scheduled
+from stablib.engine.trees.bracket import solved
+from stablib.engine.trees.ensemble import has_trees
 
 _CLOSED = 1.002  # a bracket this tight gets no more of a limited time
 
@@ -91,6 +94,16 @@ class Stability:
         """For rows of features, each one's mean share of a squared move; the largest first."""
         return self.search.features if self.search and self.moves is not None else None
 
+    @property
+    def held(self) -> dict[Any, str]:
+        """The columns that stayed still unasked, each with the reason."""
+        return self.search.held if self.search else {}
+
+    @property
+    def witnesses(self) -> pd.DataFrame | None:
+        """For a DataFrame, the witnesses that were found, as rows with its index and columns."""
+        return self.search.witnesses if self.search else None
+
     def interval(self, standard_errors: float = 1.96) -> tuple[float, float]:
         """Widen the bracket by sampling error, by default to about 95% for the population."""
         below, above = (standard_errors * e for e in (self.lower_stderr, self.upper_stderr))
@@ -149,19 +162,34 @@ def measure_stability(
         setup = set_up(model, x, box, threshold, scale)
         predicted, margin = _predictions(setup, setup.x)
         truth = None if y is None else _true_labels(setup, y)
-        above = Witnesses(setup, norm, effort, max_queries=max_queries, starts=starts)
-        below = Radii.of(setup, method, norm)
-        if seconds is None:
-            schedule.run(in_turn(above.steps(), below.steps()))
+        reason, note, exact, methods = None, None, None, tuple[str, ...]()
+        if has_trees(setup):
+            check_method(method)
+            try:
+                if max_queries is not None:
+                    raise UnsupportedModel("max_queries asks for a search by labels; leave it out")
+                exact = solved(setup, norm, schedule, effort)
+            except UnsupportedModel as refusal:
+                reason = str(refusal)
+        if exact:
+            lower, points, methods = exact.lower, exact.points, ("milp",)
+            attack = result_of(setup, exact.upper, points, schedule, exact.is_finished)
         else:
-            _narrow_to_deadline(above, below, schedule)
-        attack = result_of(above, schedule)
+            above = Witnesses(setup, norm, effort, max_queries=max_queries, starts=starts)
+            below = Radii.of(setup, method, norm)
+            if seconds is None:
+                schedule.run(in_turn(above.steps(), below.steps()))
+            else:
+                _narrow_to_deadline(above, below, schedule)
+            distance, points = above.found()
+            attack = searched_result(above, distance, points, schedule)
+            lower, methods, note = below.largest, tuple(below.by_method), below.note
+            reason = reason or (str(below.refusal) if below.refusal else None)
         found = attack.found.cpu().numpy()
         beyond = pd.Series(predicted)
         if found.any():
-            beyond[found] = _predictions(setup, attack.points[attack.found].to(setup.x))[0]
-    upper, lower, methods = attack.distance.double(), below.largest, tuple(below.by_method)
-    reason, note = str(below.refusal) if below.refusal else None, below.note
+            beyond[found] = _predictions(setup, points[attack.found].to(setup.x))[0]
+    upper = attack.distance.double()
     if (lower > upper).any():
         reason = (
             "the model changes a label within the radius that its weights certify, as rounding "
@@ -173,7 +201,9 @@ def measure_stability(
     columns |= {"predicted": predicted, "boundary_class": beyond.where(found, -1)}
     columns |= {"margin": margin}
     columns |= {} if truth is None else {"label": truth, "correct": predicted == truth}
-    return Stability(pd.DataFrame(columns), attack.points, methods, reason, attack, note, setup.box)
+    return Stability(
+        pd.DataFrame(columns), attack.points, methods, reason, attack, note, attack.box
+    )
 
 
 def _narrow_to_deadline(above: Witnesses, below: Radii, schedule: Schedule) -> None:

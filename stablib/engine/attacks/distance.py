@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -13,7 +14,10 @@ from stablib.engine.network.classifier import Classifier
 from stablib.engine.network.inputs import Box, box_in_words
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.setup import Setup, set_up
+from stablib.engine.network.tracing import UnsupportedModel
 from stablib.engine.schedule import Schedule, scheduled
+from stablib.engine.trees.bracket import solved
+from stablib.engine.trees.ensemble import has_trees
 
 _NAMED_FEATURES = 3  # in a summary
 
@@ -33,6 +37,9 @@ class BoundaryDistance:
         moves: for rows of features, a table of each one's change, in its own units.
         units: what `scale` gave each feature; None where every unit is 1.
         box: the limits within which the search stayed; None for all of space.
+        held: the columns that stayed still unasked, each with the reason.
+        whole: the columns that moved by whole numbers only.
+        witnesses: for a DataFrame, the points that were found, as rows with its index and columns.
     """
 
     distance: Tensor
@@ -46,6 +53,9 @@ class BoundaryDistance:
     moves: pd.DataFrame | None = None
     units: Tensor | None = None
     box: Box = None
+    held: dict[Any, str] = field(default_factory=dict)
+    whole: tuple[Any, ...] = ()
+    witnesses: pd.DataFrame | None = None
 
     @property
     def features(self) -> pd.Series:
@@ -64,6 +74,10 @@ class BoundaryDistance:
         if is_named and self.found.any():
             most = self.features.head(_NAMED_FEATURES).items()
             parts.append("moved most: " + ", ".join(f"{k} ({share:.0%})" for k, share in most))
+        if self.held:
+            parts.append("held still: " + ", ".join(f"{k} ({v})" for k, v in self.held.items()))
+        if self.whole:
+            parts.append("in whole numbers: " + ", ".join(map(str, self.whole)))
         if self.checked:
             parts.append(f"high effort came {self.nearer:.1%} nearer on {self.checked} of them")
         parts += [f"doubt: {each}" for each in self.doubts]
@@ -106,7 +120,8 @@ def boundary_distance(
         seconds: the time to take. Every row first gets a rough answer, and spare time goes
             beyond `effort`. Without it the result repeats exactly.
         scale: the features' units, so that a move d has the length of d / scale: numbers that fit
-            a sample, a dict by column name, or "std". A feature whose unit is 0 stays where it is.
+            a sample, a dict by column name, or "std". A feature whose unit is 0 stays where it is,
+            as text, categories, truth values, dummies and missing values do unasked.
             It must be given where the features' spreads differ over tenfold, pixels aside.
 
     Returns:
@@ -114,34 +129,62 @@ def boundary_distance(
     """
     with scheduled(seconds, keeps_partial=True) as schedule:
         setup = set_up(model, x, box, threshold, scale)
-        upper = Witnesses(setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts)
-        if seconds is None:
-            schedule.run(upper.steps())
-        else:
-            schedule.run_to_deadline(upper.timed_steps(), upper.spare_steps(), upper.distance.clone)
-        found = result_of(upper, schedule)
+        found = None
+        if has_trees(setup) and max_queries is None:
+            with suppress(UnsupportedModel):  # then they are searched as any function is
+                exact = solved(setup, norm, schedule, effort)
+                found = result_of(setup, exact.upper, exact.points, schedule, exact.is_finished)
+        if found is None:
+            upper = Witnesses(
+                setup, norm, effort, seed=seed, max_queries=max_queries, starts=starts
+            )
+            search(upper, schedule)
+            found = searched_result(upper, *upper.found(), schedule)
     device = x.device if isinstance(x, Tensor) else "cpu"
     tensors = {name: getattr(found, name).to(device) for name in ("distance", "points", "found")}
     return replace(found, **tensors)
 
 
-def result_of(upper: Witnesses, schedule: Schedule) -> BoundaryDistance:
-    setup, (distance, points), moves = upper.setup, upper.found(), None
+def search(upper: Witnesses, schedule: Schedule) -> None:
+    if schedule.seconds is None:
+        schedule.run(upper.steps())
+    else:
+        schedule.run_to_deadline(upper.timed_steps(), upper.spare_steps(), upper.distance.clone)
+
+
+def result_of(
+    setup: Setup, distance: Tensor, points: Tensor, schedule: Schedule, is_finished: bool
+) -> BoundaryDistance:
+    table, is_found, moves, rows = setup.table, distance.isfinite(), None, None
+    own = slice(table.width if table else None)
     if setup.x.ndim == 2:
-        moves = pd.DataFrame((points - setup.x).cpu().numpy(), columns=setup.columns)
+        moves = pd.DataFrame((points - setup.x)[:, own].cpu().numpy(), columns=setup.columns)
+    if table:
+        rows = table.decoded(table.numbered(points[:, own].double())[is_found].cpu().numpy())
+    elif setup.columns:
+        rows = pd.DataFrame(points[is_found].to(setup.x).cpu().numpy(), columns=setup.columns)
+    if rows is not None and setup.index is not None:
+        rows.index = setup.index[is_found.cpu().numpy()]
     return BoundaryDistance(
         distance,
-        points,
-        found=distance.isfinite(),
-        checked=upper.checked,
-        nearer=upper.nearer,
-        doubts=tuple(upper.doubts),
+        setup.shown(points),
+        is_found,
         cut_short=schedule.cut_short,
-        is_unfinished=not upper.is_searched,
+        is_unfinished=not is_finished,
         moves=moves,
-        units=setup.units,
-        box=setup.box,
+        units=None if setup.units is None else setup.units[own],
+        box=setup.given_box,
+        held=table.held if table else {},
+        whole=tuple(table.rows.columns[table.is_whole.numpy()]) if table else (),
+        witnesses=rows,
     )
+
+
+def searched_result(
+    upper: Witnesses, distance: Tensor, points: Tensor, schedule: Schedule
+) -> BoundaryDistance:
+    found = result_of(upper.setup, distance, points, schedule, upper.is_searched)
+    return replace(found, checked=upper.checked, nearer=upper.nearer, doubts=tuple(upper.doubts))
 
 
 def witnesses(
@@ -159,7 +202,9 @@ def witnesses(
 
     Without `recheck`, no row is searched again at high effort.
     """
-    upper = Witnesses(Setup(model, x, box, model), norm, effort, seed=seed, starts=starts)
+    upper = Witnesses(
+        Setup(model, x, box, model, given_box=box), norm, effort, seed=seed, starts=starts
+    )
     with scheduled() as schedule:
         schedule.run(upper.steps(recheck))
-        return result_of(upper, schedule)
+        return searched_result(upper, *upper.found(), schedule)

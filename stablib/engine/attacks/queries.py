@@ -57,10 +57,12 @@ def nearest_by_labels(
     queries: int,
     generator: torch.Generator,
     free: Tensor | None = None,
+    snapped: Callable[[Tensor], Tensor] = Tensor.clone,
 ) -> Tensor:
     """Find a point with another label, or NaN, for each flat row of x, in `queries` a row.
 
-    `pool` holds points to start from, and their labels. Only `free` features move.
+    `pool` holds points to start from, and their labels. Only `free` features move, and only
+    to the values that `snapped` rounds to.
     """
     lengths = torch.cdist(x, pool[0]).masked_fill_(labels[:, None] == pool[1], math.inf)
     # The nearest row of every class comes early, since the nearest boundary may be any class's.
@@ -75,7 +77,7 @@ def nearest_by_labels(
         first = nearest_of(starts[rows], x[rows], norm)
         first = first if free is None else first * math.nan  # it would move the others too
         search = _Search(labelled, x[rows], labels[rows], box, norm, generator, first, queries - 1)
-        search.free = free
+        search.free, search.snapped = free, snapped
         best[rows] = search.run(starts[rows] - x[rows, None])
     return best
 
@@ -93,6 +95,7 @@ class _Search:
     best: Tensor  # the nearest point with another label that any query has met
     left: int  # queries for each row
     free: Tensor | None = None
+    snapped: Callable[[Tensor], Tensor] = Tensor.clone
 
     def run(self, moves: Tensor) -> Tensor:
         with suppress(_Spent):
@@ -204,6 +207,7 @@ class _Search:
         """Return the moves as the box allows them, and whether each changes the label."""
         x = self.x[:, None]
         points = clipped(x + held(moves.flatten(1, -2)[:, : self.left], self.free), self.box)
+        points = self.snapped(points)
         if points.shape[1] == 0:
             raise _Spent
         self.left -= points.shape[1]

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stablib.engine.attacks.distance import witnesses
+from stablib.engine.attacks.distance import search, witnesses
 from stablib.engine.attacks.threat import Threat
+from stablib.engine.attacks.witnesses import Witnesses
 from stablib.engine.network.classifier import Scores, margins, rival_scores
 from stablib.engine.network.gradients import (
     Gradients,
@@ -32,6 +33,8 @@ from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.network.surrogates import through_steps
 from stablib.engine.resuming import in_parts
 from stablib.engine.schedule import Schedule, Step, check_time, scheduled
+from stablib.engine.trees.bracket import solved
+from stablib.engine.trees.ensemble import has_trees
 
 SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
 _CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
@@ -99,7 +102,14 @@ def pgd(
             inputs,
             generator,
         )
-    points = points if setup.units is None else setup.moved_as(points)
+    if setup.table:  # whole numbers round towards the row, and so stay within epsilon
+        moves = (points - inputs)[:, : setup.table.width]
+        units = setup.units[: setup.table.width].to(moves) if setup.units is not None else 1
+        whole = (moves * units + 1e-6 * moves.sign()).trunc() / units
+        points[:, : setup.table.width] += (whole - moves).where(
+            setup.table.is_whole.to(moves.device), 0
+        )
+    points = points if setup.units is None else setup.shown(setup.moved_as(points))
     return points.to(x) if isinstance(x, Tensor) else points
 
 
@@ -159,7 +169,7 @@ _USUAL_EFFORT = _Effort(steps=30, targets=9, restarts=2, seed=0)
 
 @isolated
 def robust_error(
-    model: nn.Module,
+    model: Any,
     x: Any,
     y: Any = None,
     *,
@@ -220,6 +230,8 @@ def least_margins(
 def _least_margins(
     setup: Setup, y: Any, threat: Threat, effort: _Effort, schedule: Schedule
 ) -> Tensor:
+    if has_trees(setup) or (setup.table and setup.table.has_gaps):
+        return _margins_by_distance(setup, y, threat, effort.seed, schedule)
     classifier, x, y = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
     gradients = functools.cache(lambda: gradients_for(classifier, x))
     generator = torch.Generator(x.device).manual_seed(effort.seed)
@@ -274,6 +286,24 @@ def _least_margins(
     for doubt in doubts:
         warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=4)
     return least
+
+
+def _margins_by_distance(
+    setup: Setup, y: Any, threat: Threat, seed: int, schedule: Schedule
+) -> Tensor:
+    """Where no gradient leads to a possible row: 0 if a row is wrong or near enough, and else 1."""
+    if has_trees(setup):
+        y, exact = (
+            setup.class_numbers(y),
+            solved(setup, threat.norm, schedule, epsilon=threat.epsilon),
+        )
+        predicted, distance = exact.labels, exact.upper
+    else:
+        predicted, y = setup.classifier.labels(setup.x), setup.class_numbers(y)
+        search(upper := Witnesses(setup, threat.norm, "default", seed=seed), schedule)
+        distance = upper.found()[0]
+    schedule.warn_if_cut_short("the robust error may be too low", stacklevel=6)
+    return ((predicted == y) & (distance > threat.epsilon)).double()
 
 
 def _signed_margins(scores: Tensor, predicted: Tensor, y: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stablib.engine.attacks.descent import Search
 from stablib.engine.attacks.efforts import EFFORTS, GENERAL_DEFAULT, ROUGH
-from stablib.engine.attacks.projection import check_norm, distances, nearest_of
+from stablib.engine.attacks.projection import NORMS, check_norm, distances, nearest_of
 from stablib.engine.attacks.queries import LEAST_QUERIES, QUERIES, nearest_by_labels, starting_pool
 from stablib.engine.network.classifier import Classifier
 from stablib.engine.network.gradients import (
@@ -58,6 +58,8 @@ class Witnesses:
                 f"max_queries must be at least {LEAST_QUERIES} for each row, and is for a function "
                 "of NumPy batches. The cost of a module is set by effort."
             )
+        if setup.table and starts is not None:  # only the numbers that may move are of use
+            starts = setup.with_rest(starts)
         starts = setup.x[:0] if starts is None else checked_inputs(starts, None).to(setup.x)
         if starts.shape[1:] != setup.x.shape[1:]:
             raise ValueError(f"starts must have samples of x's shape, {tuple(setup.x.shape[1:])}")
@@ -119,6 +121,8 @@ class Witnesses:
     def found(self) -> tuple[Tensor, Tensor]:
         """Return the distances, and the points as the caller's model takes them."""
         setup, points = self.setup, self.points.view(self.setup.x.shape)
+        if setup.table and setup.table.has_gaps and isinstance(self.model, Classifier):
+            points = setup.across_gaps(points, NORMS[self.norm][0])
         if self.model is not setup.model:
             points = setup.confirmed(points)
         moves = points - setup.x
@@ -195,4 +199,5 @@ class Witnesses:
             queries=left or QUERIES.get(effort, _ROUGH_QUERIES),
             generator=self.generator,
             free=self.model.free,
+            snapped=self.setup.snapped,
         )

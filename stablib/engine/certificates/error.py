@@ -26,6 +26,8 @@ from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.progress import say
 from stablib.engine.resuming import in_parts
 from stablib.engine.schedule import Schedule, Step, scheduled
+from stablib.engine.trees.bracket import solved
+from stablib.engine.trees.ensemble import has_trees
 
 # The work, and the number of cases, for each row that CROWN leaves undecided.
 EFFORTS = {"low": (0, 0), "default": (0.7 * PER_SECOND, 256), "high": (20 * PER_SECOND, 4096)}
@@ -37,7 +39,7 @@ _ATTACK_STEPS = 15  # enough to break most rows that can be broken
 
 @isolated
 def certified_error(
-    model: nn.Module,
+    model: Any,
     x: Any,
     y: Any = None,
     *,
@@ -71,7 +73,12 @@ def certified_error(
     threat, (x, y) = Threat(epsilon, norm), gathered(x, y)
     with scheduled(seconds) as schedule:
         setup = set_up(model, x, box, threshold, scale)
-        is_safe = _Safety(setup, y, threat).proven(schedule, effort).is_safe
+        if has_trees(setup):
+            labels, exact = setup.class_numbers(y), solved(setup, norm, schedule, effort, epsilon)
+            is_safe = (exact.labels == labels) & (exact.lower > epsilon)
+            schedule.warn_if_cut_short("the certified error may be far too high")
+        else:
+            is_safe = _Safety(setup, y, threat).proven(schedule, effort).is_safe
     return int((~is_safe).sum()) / len(is_safe)
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stablib.engine.attacks.projection import check_norm
 from stablib.engine.certificates.core.ball import BallProof
@@ -26,6 +26,8 @@ from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.network.tracing import UnsupportedModel
 from stablib.engine.progress import say
 from stablib.engine.schedule import STOPS, Step, scheduled
+from stablib.engine.trees.bracket import solved
+from stablib.engine.trees.ensemble import has_trees
 
 METHODS = (*GLOBAL_METHODS, "local", "semidefinite")
 ROUNDING = 1e-9  # given up from every radius, to cover float64 rounding
@@ -38,7 +40,7 @@ _FIRST_PASSES = 2  # times the least work, for the first local bound under a dea
 
 @isolated
 def certified_radius(
-    model: nn.Module,
+    model: Any,
     x: Any,
     *,
     method: str = "auto",
@@ -55,7 +57,7 @@ def certified_radius(
             for that pair of classes. "local" bounds the network around each point, in up to a
             minute a row. "semidefinite" goes on from there, for ReLUs, and takes ten times as
             long or more. "auto" takes the larger of "tuned" and "local", and says so if it cuts
-            the second short to finish in about ten minutes.
+            the second short to finish in about ten minutes. Trees have one method, the solver.
         seconds: the time to take. With it, "auto" and "local" go as far as it allows.
         norm, box, threshold, scale: as in `boundary_distance`. The radii hold within the box.
 
@@ -70,6 +72,11 @@ def certified_radius(
     """
     with scheduled(seconds) as schedule:
         setup = set_up(model, x, box, threshold, scale)
+        if has_trees(setup):
+            check_method(method)
+            radii = solved(setup, norm, schedule).lower
+            schedule.warn_if_cut_short("the radii may be far too small")
+            return radii
         _ = setup.classifier  # a function is refused here
         lower = Radii.of(setup, method, norm)
         if seconds is None:

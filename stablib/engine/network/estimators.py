@@ -1,79 +1,71 @@
 """scikit-learn's linear classifiers and `MLPClassifier`, copied into networks that can be read."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-# Classes are known by name, and never their subclasses, which may compute something else.
+from stablib.engine.network.oracle import Oracle
+from stablib.engine.network.pipelines import SCALERS, dense, kind_of, only_meets, parts_of
+
 _LINEAR = {"LinearSVC", "Perceptron", "PassiveAggressiveClassifier", "SGDClassifier"}
 _LINEAR |= {"RidgeClassifier", "RidgeClassifierCV"}
 # The probabilities of these rise with their scores. An SGDClassifier's may be clipped.
 _WITH_PROBABILITIES = {"LogisticRegression", "LogisticRegressionCV", "LinearDiscriminantAnalysis"}
 _WITH_PROBABILITIES |= {"MLPClassifier"}
-_AFFINE = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "PCA", "SimpleImputer"}
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
 _MOST_FEATURES = 4096  # of a pipeline, whose first steps are read as a square matrix
 _STRIDE = 2.0**40  # for reading that matrix: so long that a step's offset cannot blur its slopes
 
 
-def network_of(method: Any, features: int, as_batch: Callable[[np.ndarray], Any]) -> Any:
-    """Return a float64 module with a score for each of `classes_`, or None if there is none.
+def network_of(
+    oracle: Oracle, x: np.ndarray, names: Sequence[Any]
+) -> tuple[nn.Module, np.ndarray] | None:
+    """Return a float64 module with a score for each of `classes_`, and x as that takes it.
 
-    `method` is a fitted estimator's `predict`, or its like. `as_batch` makes what that takes.
+    What the columns that stay still add to the first layer follows each row, as further values.
     """
-    whole: Any = getattr(method, "__self__", None)
-    name = getattr(method, "__name__", "")
-    *earlier, last = [step for _, step in whole.steps] if _kind(whole) == "Pipeline" else [whole]
-    known = _WITH_PROBABILITIES | (set() if "proba" in name else _LINEAR)
-    if name not in ("predict", "predict_proba", "predict_log_proba", "decision_function"):
+    (front, last), table = parts_of(oracle.function), oracle.table
+    is_free = np.ones(len(names), bool) if table is None else ~table.is_held.numpy()
+    is_proba = "proba" in getattr(oracle.function, "__name__", "")
+    if kind_of(last) not in _WITH_PROBABILITIES | (set() if is_proba else _LINEAR):
         return None
-    if _kind(last) not in known or not all(map(_is_affine, earlier)):
+    settings = front.get_params() if front else {}
+    if any(value is True for name, value in settings.items() if name.endswith("__clip")):
         return None
-    if _kind(last) == "MLPClassifier":
+    if not only_meets(front, SCALERS | {"PCA"}, is_free, names):
+        return None
+    if kind_of(last) == "MLPClassifier":
         if last.out_activation_ == "logistic" and last.n_outputs_ > 1:  # several labels at once
             return None
         layers = [(w.T, b) for w, b in zip(last.coefs_, last.intercepts_, strict=True)]
     else:
-        layers = [(np.atleast_2d(_dense(last.coef_)), last.intercept_)]
+        layers = [(np.atleast_2d(dense(last.coef_)), last.intercept_)]
     layers = [(w.astype(float), b + np.zeros(len(w))) for w, b in layers]
-    if earlier:
-        if features > _MOST_FEATURES:
+    if front or table:
+        if x.shape[1] > _MOST_FEATURES:
             return None
-        probes = _STRIDE * np.eye(features + 1, features)
-        *moved, offset = _dense(whole[:-1].transform(as_batch(probes)))
+
+        def prepared(rows: np.ndarray, in_full: bool = False) -> np.ndarray:
+            batch = oracle.as_batch(rows, in_full)
+            return dense(front.transform(batch) if front else batch).astype(float)
+
+        probes = _STRIDE * np.eye(x.shape[1] + 1, x.shape[1])
+        probes[:, len(names) :] = 0  # the rest of each probe is the first row's
+        *moved, offset = prepared(probes, in_full=True)
         weight, bias = layers[0]
-        layers[0] = weight @ (np.array(moved) - offset).T / _STRIDE, weight @ offset + bias
+        slopes = weight @ (np.array(moved) - offset).T / _STRIDE
+        layers[0] = slopes, weight @ offset + bias
+        if table:
+            layers[0] = np.hstack([slopes, np.eye(len(slopes))]), bias
+            x = np.hstack([x, prepared(x) @ weight.T - x @ slopes.T])
     if len(layers[-1][1]) == 1:  # one score, for the second class
         layers[-1] = np.pad(layers[-1][0], ((1, 0), (0, 0))), np.pad(layers[-1][1], (1, 0))
     activation = _ACTIVATIONS[getattr(last, "activation", "identity")]
-    return nn.Sequential(*[m for layer in layers for m in (_linear(*layer), activation())][:-1])
-
-
-def _kind(estimator: Any) -> str:
-    kind = type(estimator)
-    return kind.__name__ if kind.__module__.startswith("sklearn.") else ""
-
-
-def _is_affine(step: Any) -> bool:
-    if step is None or isinstance(step, str):  # "passthrough" or "drop"
-        return True
-    match _kind(step):
-        case "Pipeline":
-            return all(_is_affine(each) for _, each in step.steps)
-        case "ColumnTransformer":
-            return all(_is_affine(each) for _, each, _ in step.transformers_)
-        case "FunctionTransformer":
-            return step.func is None
-        case "SimpleImputer":  # it changes only the value that stands for a missing one
-            return str(step.missing_values) == "nan"
-    return _kind(step) in _AFFINE and not getattr(step, "clip", False)
-
-
-def _dense(matrix: Any) -> np.ndarray:
-    return np.asarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix)
+    modules = [m for layer in layers for m in (_linear(*layer), activation())]
+    return nn.Sequential(*modules[:-1]), x
 
 
 def _linear(weight: np.ndarray, bias: np.ndarray) -> nn.Linear:

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from stablib.engine.network.columns import Table
 from stablib.engine.network.inputs import (
     Box,
     as_tensor,
@@ -35,6 +36,7 @@ class Oracle:
     columns: tuple[Any, ...] | None = None  # set if it is given DataFrames
     units: Tensor | None = None  # by which its inputs are multiplied first
     free: Tensor | None = None  # the features that may move, if some may not
+    table: Table | None = None  # which turns its inputs into the caller's rows
 
     @property
     def names(self) -> np.ndarray | None:
@@ -42,8 +44,12 @@ class Oracle:
         names = getattr(getattr(self.function, "__self__", None), "classes_", None)
         return names if isinstance(names, np.ndarray) else None
 
-    def as_batch(self, rows: np.ndarray) -> Any:
-        return rows if self.columns is None else pd.DataFrame(rows, columns=list(self.columns))
+    def as_batch(self, rows: np.ndarray, in_full: bool = False) -> Any:
+        """Return what the function takes. `in_full` is as in `Table.decoded`."""
+        if self.table is None:
+            return rows if self.columns is None else pd.DataFrame(rows, columns=list(self.columns))
+        table = self.table.decoded(rows, in_full)
+        return table.to_numpy() if self.columns is None else table
 
     def outputs(self, x: Tensor) -> np.ndarray:
         """Return a row of scores, a single score or a label for each row of x."""
@@ -100,7 +106,12 @@ class Oracle:
 
 
 def prepare_function(
-    function: Any, x: Any, box: Box, threshold: float | None, columns: Any = None
+    function: Any,
+    x: Any,
+    box: Box,
+    threshold: float | None,
+    columns: Any = None,
+    table: Table | None = None,
 ) -> tuple[Oracle, Tensor]:
     """Check x, and find out what the function returns. As `prepare` does for a module."""
     if not callable(function):
@@ -111,8 +122,10 @@ def prepare_function(
     x = gathered(x)[0]
     x = as_tensor(np.asarray(x) if isinstance(x, list) else x).cpu()
     x = checked_inputs(x if x.dtype == torch.float32 else x.double(), box)
-    oracle = Oracle(function, x.shape[1:], threshold)
-    if hasattr(getattr(function, "__self__", None), "feature_names_in_"):
+    oracle = Oracle(function, x.shape[1:], threshold, table=table)
+    if hasattr(getattr(function, "__self__", None), "feature_names_in_") or (
+        table and any(kind.kind not in "iuf" for kind in table.rows.dtypes)
+    ):
         oracle = replace(oracle, columns=columns)
     try:
         first = oracle.outputs(x[:64])

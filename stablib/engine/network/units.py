@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import pandas as pd
@@ -29,21 +30,27 @@ class InUnits(nn.Module):
         return self.model(x * self.units)
 
 
-def checked_units(scale: Any, x: Tensor, columns: Sequence[Any] | None) -> Tensor | None:
+def checked_units(
+    scale: Any, x: Tensor, columns: Sequence[Any] | None, is_held: Tensor | None = None
+) -> Tensor | None:
     """Return a float64 unit for each value of a sample, or None for the features' own.
+
+    The columns that `is_held` marks get 0, whatever the scale.
 
     Raises:
         ValueError: without a `scale`, if the features seem to have different units.
     """
+    x = x if is_held is None else x.masked_fill(is_held, 0)
     if scale is None:
         _refuse_if_uneven(x, columns)
-        return None
+        return None if is_held is None else (~is_held).double()
     if isinstance(scale, str):
         if scale != "std" or len(x) < 2:
             raise ValueError(f"scale={scale!r}: the only name is 'std', which needs several rows")
         scale = _spreads(x)
     elif isinstance(scale, Mapping) or (columns and isinstance(scale, pd.Series)):
-        scale = _by_name(dict(scale), columns)
+        held = [] if is_held is None or not columns else compress(columns, is_held)
+        scale = _by_name(dict(scale) | dict.fromkeys(held, 0), columns)
     try:
         units = as_tensor(scale, torch.float64).to(x.device).broadcast_to(x[:1].shape)[0].clone()
     except (RuntimeError, TypeError, ValueError) as error:
@@ -51,6 +58,7 @@ def checked_units(scale: Any, x: Tensor, columns: Sequence[Any] | None) -> Tenso
             f"scale must be 'std', numbers that fit a sample of shape {tuple(x.shape[1:])}, or a "
             "dict by column name"
         ) from error
+    units = units if is_held is None else units.masked_fill(is_held, 0)
     if not (units.isfinite().all() and (units >= 0).all() and units.any()):
         raise ValueError(
             "scale must be finite and not negative, and above 0 for some feature. A unit of 0 "
@@ -70,13 +78,13 @@ def _by_name(scale: dict[Any, Any], columns: Sequence[Any] | None) -> list[Any]:
 
 
 def _refuse_if_uneven(x: Tensor, columns: Sequence[Any] | None) -> None:
-    if x.ndim > 3 or _are_pixels(x := x.flatten(1)):
+    if x.ndim > 3 or _are_pixels((x := x.flatten(1)).nan_to_num()):
         return
     limit: float = _UNEVEN
     if not columns:  # a few rows of an array may differ by chance, and the more features the more
         limit = max(limit, 3 * (_ODDS * x.shape[1]) ** (1 / max(1, len(x) - 1)))
     # One row has no spread, so the size of its values stands in.
-    spreads = _spreads(x) if len(x) > 1 else x[0].abs()
+    spreads = _spreads(x) if len(x) > 1 else x[0].abs().nan_to_num()
     most, least = int(spreads.argmax()), int(spreads.where(spreads > 0, math.inf).argmin())
     if spreads[most] > limit * spreads[least] > 0:
         names, ratio = columns or range(x.shape[1]), float(spreads[most] / spreads[least])
@@ -89,6 +97,9 @@ def _refuse_if_uneven(x: Tensor, columns: Sequence[Any] | None) -> None:
 
 def _spreads(x: Tensor) -> Tensor:
     """Return each feature's standard deviation, and exactly 0 where it never varies."""
+    if x.isnan().any():
+        table = pd.DataFrame(x.numpy())
+        return as_tensor(table.std().where(table.max() > table.min(), 0))
     return x.double().std(0) * (x.amax(0) > x.amin(0))
 
 

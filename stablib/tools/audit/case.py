@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from stablib.engine.network.classifier import prepare
 from stablib.engine.network.inputs import Box
 from stablib.engine.network.isolation import moved
+from stablib.engine.network.setup import set_up
 from stablib.engine.network.units import checked_units
 from stablib.experiments.dispatch import perform_all
 from stablib.experiments.jobs import Job
 from stablib.experiments.settings import Settings
 from stablib.experiments.store import chosen_folder, open_store
 from stablib.experiments.workers import choose_device
+from stablib.tools.audit.estimators import is_estimator, load_rows
 from stablib.tools.audit.models import Normalised, Subject, load_subjects
 from stablib.tools.audit.order import ask_for_classes
 from stablib.tools.readers.options import Options, first_few
@@ -42,9 +45,15 @@ class Case:
         return chosen_folder(self.options.out_dir, "STABLIB_OUT", "reports/audit")
 
     @property
+    def has_estimator(self) -> bool:
+        return self.test.table is not None
+
+    @property
     def reading(self) -> dict[str, Any]:
         """What every measurement is told, so that the engine assumes nothing."""
-        scale = 1 if self.units is None else self.units
+        scale: Any = 1 if self.units is None else self.units
+        if self.units is not None and isinstance(self.test.table, pd.DataFrame):
+            scale = dict(zip(self.test.table, self.units.tolist(), strict=True))
         return {"box": self.box, "scale": scale, "threshold": self.options.threshold}
 
     @property
@@ -72,6 +81,8 @@ def open_case(options: Options) -> Case:
         raise ValueError("an audit needs both a model and data; leave out both for a demonstration")
     device, subjects, asked = choose_device(options.device), load_subjects(options), options
     notes = [note for subject in subjects for note in subject.notes]
+    if is_estimator(subjects[0].model):
+        return _estimator_case(options, subjects[0])
     model, shape = moved(subjects[0].model, device), subjects[0].shape
     reading: dict[str, Any] = {"shape": shape, "options": options, "notes": notes}
     test, train = load_samples(options.data, "test", model, **reading), None
@@ -113,6 +124,41 @@ def open_case(options: Options) -> Case:
     return Case(options, subjects, test, train, box, list(dict.fromkeys(notes)), units, asked)
 
 
+def _estimator_case(options: Options, subject: Subject) -> Case:
+    assert options.data
+    model, notes, train = subject.model, list[str](), None
+    test = load_rows(options.data, "test", model, options, notes)
+    if options.train_data is not None:
+        train = load_rows(options.train_data, "train", model, options, notes)
+        if train.y is None or test.y is None:
+            raise ValueError("the gaps need labels in both --data and --train-data")
+    box, scale = _box(options, [test, train] if train else [test], notes), options.units
+    given: Any = scale or (options.scale and 1)
+    if isinstance(scale, dict) and not isinstance(test.table, pd.DataFrame):
+        given = checked_units(scale, test.x, test.columns)
+    try:
+        setup = set_up(model, (train or test).table, box, None, given)
+    except ValueError as error:
+        raise _in_flags(error) if " Pass scale=" in str(error) else error from None
+    names, units = test.columns or [], setup.units
+    if units is not None:
+        units = units[: len(names)]
+        listed = [f"{name} = {unit:.3g}" for name, unit in zip(names, units, strict=True)]
+        notes.append(
+            f"Distances and the attack's radius are in these units: {first_few(listed, 30)}. A "
+            "column whose unit is 0 stays where it is."
+        )
+    known = replace(options, epsilon=options.epsilon or math.nan)
+    return Case(known, [subject], test, train, box, notes, units, options)
+
+
+def _in_flags(error: ValueError) -> ValueError:
+    return ValueError(
+        f"{str(error).partition(' Pass ')[0]} Pass --scale std, --scale NAME=UNIT for each "
+        "column, or --scale 1 if that is meant."
+    )
+
+
 def _units(options: Options, samples: Samples, notes: list[str]) -> Tensor | None:
     names = samples.columns or [str(k + 1) for k in range(samples.x[0].numel())]
     if options.units is None:
@@ -120,10 +166,7 @@ def _units(options: Options, samples: Samples, notes: list[str]) -> Tensor | Non
             if options.scale is None and not samples.picture:
                 checked_units(None, samples.x, samples.columns)
         except ValueError as error:
-            raise ValueError(
-                f"{str(error).partition(' Pass ')[0]} Pass --scale std, --scale NAME=UNIT for each "
-                "column, or --scale 1 if that is meant."
-            ) from None
+            raise _in_flags(error) from None
         return None
     units = checked_units(options.units, samples.x, names)
     assert units is not None

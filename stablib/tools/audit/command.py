@@ -18,7 +18,7 @@ def run_audit(out: Path, values: dict[str, Any]) -> Path:
     out, options = out.expanduser().resolve(), read_options(values)
     choose_device(options.device)
     # Bad input fails here, in a plain sentence, and not in a cell.
-    open_case(replace(options, device="cpu") if is_exclusive() else options)
+    case = open_case(replace(options, device="cpu") if is_exclusive() else options)
     with replacing(out, options, [PAGE, NOTEBOOK, SAMPLES, EXPORTS]) as draft:
         folders = {"STABLIB_OUT": str(draft)}
         try:
@@ -27,5 +27,9 @@ def run_audit(out: Path, values: dict[str, Any]) -> Path:
             cause = str(failure).partition("The partial notebook")[0]  # which goes with the draft
             raise NotebookFailed(f"{cause}Nothing in {out} was changed.") from None
         notebook = nbformat.read(draft / NOTEBOOK, as_version=4)
+        if case.has_estimator:
+            notebook.cells = [
+                c for c in notebook.cells if "networks" not in c.metadata.get("tags", ())
+            ]
         write_page(draft / PAGE, notebook, "Robustness audit", code=False)
     return out / PAGE

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.util import hash_pandas_object
 from torch import nn
 
 from stablib.bounds.norms import model_norms
@@ -28,7 +29,15 @@ from stablib.progress import working
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.folder import SAMPLES, replacing
 from stablib.tools.audit.models import Subject
-from stablib.tools.audit.outcomes import ATTACKED, PROVEN, WRONG, after_attack, after_proofs
+from stablib.tools.audit.outcomes import (
+    ATTACKED,
+    PROVEN,
+    UNDECIDED,
+    UNTRIED,
+    WRONG,
+    after_attack,
+    after_proofs,
+)
 from stablib.tools.readers.samples import Samples
 from stablib.tools.readers.splits import repeats
 
@@ -55,6 +64,7 @@ class Findings:
         numbers: labelled tables. Those under "norms" are logarithms to base 10.
         missing: what is absent, and why.
         outcomes: of each sample within the attack's radius; None if there is no radius.
+        at_norm: an estimator's distances, in the attack's norm if there is a radius.
     """
 
     name: str
@@ -64,6 +74,7 @@ class Findings:
     missing: list[str]
     doubts: tuple[str, ...] = ()
     outcomes: pd.Series | None = None
+    at_norm: Stability | None = None
 
     @property
     def accuracy(self) -> float:
@@ -79,7 +90,7 @@ def examine(case: Case, subject: Subject) -> Findings:
     ):
         for category in _DOUBTS:
             warnings.simplefilter("always", category)
-        findings = _examined(case, subject)
+        findings = (_examined_estimator if case.has_estimator else _examined)(case, subject)
     told = [each for each in caught if each.category in _DOUBTS]
     is_cut = any(each.category is CutShort and "robust" in str(each.message) for each in told)
     if is_cut and findings.numbers["errors"].pop("robust gap", None) is not None:
@@ -121,16 +132,63 @@ def _examined(case: Case, subject: Subject) -> Findings:
     return replace(findings, missing=[*_absent(case, found), *missing], outcomes=outcomes)
 
 
+def _examined_estimator(case: Case, subject: Subject) -> Findings:
+    """Its distances, in the attack's norm too, settle everything."""
+    options, model, threat = case.options, subject.model, case.threat
+    calls = 1 + bool(threat) * ((options.norm != "l2") + bool(case.train))
+    given = case.reading | {"effort": options.effort}
+    given["seconds"] = options.seconds and options.seconds / calls
+
+    def measured(part: Samples, norm: str) -> Stability:
+        with working(f"{subject.name}: {norm} distances for {len(part.x)} samples"):
+            y = None if part.y is None else model.classes_[part.y.numpy()]
+            found = measure_stability(model, part.table, y, norm=norm, **given)
+        if "interrupted" in (found.cut_short or ""):
+            raise KeyboardInterrupt
+        samples, places = found.samples, pd.Index(model.classes_).get_indexer
+        numbers = {c: places(samples[c]) for c in ("predicted", "label") if c in samples}
+        beyond = np.where(samples["found"], places(samples["boundary_class"]), -1)
+        return replace(found, samples=samples.assign(**numbers, boundary_class=beyond))
+
+    def outcomes_of(found: Stability) -> pd.Series:
+        samples = found.samples
+        cases = {
+            WRONG: ~samples.get("correct", samples["found"] | True),
+            ATTACKED: samples["upper"] <= options.epsilon,
+            PROVEN: samples["lower"] > options.epsilon,
+        }
+        rest = UNTRIED if found.reason else UNDECIDED
+        return pd.Series(np.select(list(cases.values()), list(cases), rest))
+
+    found = measured(case.test, "l2")
+    at_norm = measured(case.test, options.norm) if threat and options.norm != "l2" else found
+    outcomes, train = outcomes_of(at_norm) if threat else None, {}
+    if (part := case.train) and part.y is not None:
+        train["clean"] = np.mean(model.predict(part.table) != model.classes_[part.y.numpy()])
+        if threat:
+            train["robust"] = (
+                outcomes_of(measured(part, options.norm)).isin([WRONG, ATTACKED]).mean()
+            )
+    missing = _absent(case, found)
+    errors = _error_table(case, found, outcomes, train, missing)
+    certified = {} if outcomes is None or at_norm.reason else _error_bracket(outcomes)
+    numbers = {"errors": errors, "margins": {}, "norms": {}, "certified": certified}
+    doubts = tuple(f"the upper bound may be too high: {doubt}" for doubt in found.doubts)
+    return Findings(subject.name, found, numbers, [], missing, doubts, outcomes, at_norm)
+
+
 def _absent(case: Case, found: Stability) -> list[str]:
     """Say what the options, the data or the search for the boundary did not allow."""
     advice = found.note and found.note.replace("pass fewer rows, or method='local'", _MORE_TIME)
     reasons = {
-        "Robust errors, the margin γ and the ARC bound": not case.threat
+        "Robust errors"
+        + ", the margin γ and the ARC bound" * (not case.has_estimator): not case.threat
         and "they need the radius of an attack, in the units of these features (--epsilon)",
         "Certificates": found.reason,
         "The tightest certificate": advice,
         "A tighter bracket": found.cut_short,
         "The ARC bound": case.threat
+        and not case.has_estimator
         and case.units is not None
         and "it is stated for an attack in the features' own units",
         "A finite upper bound on S(f)": found.not_found
@@ -149,7 +207,23 @@ def _errors(
     seconds: float | None,
     missing: list[str],
 ) -> dict[str, float]:
-    """Return the table of errors, in per cent."""
+    train = {}
+    if (part := case.train) and part.y is not None:
+        classifier, x = prepare(model, part.x, threshold=case.options.threshold)
+        train["clean"] = float((classifier.labels(x).cpu() != part.y).double().mean())
+        if case.threat:
+            train["robust"] = robust_error(model, part.x, part.y, seconds=seconds, **case.threat)
+    return _error_table(case, found, outcomes, train, missing)
+
+
+def _error_table(
+    case: Case,
+    found: Stability,
+    outcomes: pd.Series | None,
+    train: dict[str, float],
+    missing: list[str],
+) -> dict[str, float]:
+    """Return the errors in per cent, given those on the training samples."""
     wrong = {} if outcomes is None else {"robust": outcomes.isin([WRONG, ATTACKED])}
     if case.test.y is None:
         return {"predictions changed by attack": 100 * wrong["robust"].mean()} if wrong else {}
@@ -157,13 +231,14 @@ def _errors(
     table = {f"{kind} test error": 100 * rows.mean() for kind, rows in wrong.items()}
     if (part := case.train) is None:
         return table
-    assert part.y is not None
-    classifier, x = prepare(model, part.x, threshold=case.options.threshold)
-    train = {"clean": float((classifier.labels(x).cpu() != part.y).double().mean())}
-    if case.threat:
-        train["robust"] = robust_error(model, part.x, part.y, seconds=seconds, **case.threat)
     table |= {f"{kind} training error": 100 * error for kind, error in train.items()}
-    is_new = ~repeats(part.x, case.test.x).numpy()
+    if case.has_estimator:  # its rows may hold text and gaps
+        seen, own = (
+            hash_pandas_object(pd.DataFrame(p.table), index=False) for p in (part, case.test)
+        )
+        is_new = ~own.isin(seen).to_numpy()
+    else:
+        is_new = ~repeats(part.x, case.test.x).numpy()
     if is_new.mean() < 0.5:
         missing.append("The clean and robust gaps: most test samples are also training samples.")
         return table
@@ -262,7 +337,11 @@ def chance_warning(case: Case, findings: Findings) -> str | None:
     return (
         f"Warning: the accuracy of {findings.name} is {findings.accuracy:.1%}, near chance "
         f"({chance:.1%}). The data may be scaled or ordered differently than in training: check "
-        "--scale, --mean, --std, --layout and --classes, and that the weights are the trained ones."
+        + (
+            "the order and the units of the columns."
+            if case.has_estimator
+            else "--scale, --mean, --std, --layout and --classes, and that the weights are the trained ones."
+        )
     )
 
 
@@ -276,7 +355,7 @@ def sample_table(case: Case, findings: Findings) -> pd.DataFrame:
     if findings.outcomes is not None:
         table["outcome"] = findings.outcomes
     if case.test.columns and (moves := findings.stability.moves) is not None:
-        table = table.join(moves.add_prefix("move of "))
+        table = table.join(moves.set_axis(case.test.columns, axis=1).add_prefix("move of "))
     if case.test.files:
         table.insert(1, "file", case.test.files)
     return table.assign(model=findings.name)

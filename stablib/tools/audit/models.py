@@ -6,7 +6,7 @@ import os
 import sys
 import zipfile
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,6 +18,7 @@ from torch.export.passes import move_to_device_pass
 from stablib.engine.network.isolation import copied, isolated, seeded
 from stablib.experiments.store import open_store
 from stablib.experiments.workers import choose_device
+from stablib.tools.audit.estimators import check_options, is_estimator
 from stablib.tools.readers.options import Options
 from stablib.tools.readers.weights import archive_holds, load_weights, read_checkpoint
 from stablib.training.runs import run_from
@@ -26,7 +27,7 @@ from stablib.training.runs import run_from
 @dataclass(frozen=True)
 class Subject:
     name: str
-    model: nn.Module
+    model: Any  # a module or an estimator
     shape: tuple[int, ...] = ()  # of one sample, where the source says
     notes: list[str] = field(default_factory=list)
 
@@ -35,6 +36,9 @@ def load_subjects(options: Options) -> list[Subject]:
     """Return one subject for each file of weights, or the model as it comes if there is none."""
     assert options.model is not None
     base = _load_model(options.model, options)
+    if is_estimator(base.model):
+        check_options(base.model, options)
+        return [replace(base, notes=[])]
     if not options.weights:
         return [base]
     subjects = []
@@ -63,6 +67,12 @@ def _load_model(source: str, options: Options) -> Subject:
         return Subject(name, model, tuple(record["sample_shape"]))
     if path.is_file() and (path.suffix == ".pt2" or archive_holds(path, "archive_format")):
         return _exported(path, choose_device(options.device))
+    if path.is_file() and path.suffix in (".pkl", ".pickle", ".joblib", ".sav"):
+        raise ValueError(
+            f"{path} is pickled, and could run code. If you trust it, and it holds an estimator, "
+            "put these two lines into load.py, and pass --model load.py:model\n"
+            f"import joblib\nmodel = joblib.load({str(path.resolve())!r})"
+        )
     if path.is_file() and path.suffix != ".py":
         read_checkpoint(path)  # a whole pickled model is refused here, with its conversion
     if path.is_file() or ":" not in source:
@@ -74,7 +84,7 @@ def _load_model(source: str, options: Options) -> Subject:
     return Subject(source.rpartition(":")[2], _from_factory(source), notes=[note])
 
 
-def _from_factory(source: str) -> nn.Module:
+def _from_factory(source: str) -> Any:
     location, _, name = source.rpartition(":")
     try:
         module = _import(location)
@@ -83,14 +93,18 @@ def _from_factory(source: str) -> nn.Module:
             raise AttributeError(f"there is no {name!r} among {', '.join(choices[-10:])}")
         factory = getattr(module, name)
         with seeded(0):
-            model = factory if isinstance(factory, nn.Module) else factory()
+            model = (
+                factory if isinstance(factory, nn.Module) or is_estimator(factory) else factory()
+            )
     except (Exception, SystemExit) as error:
         raise ValueError(
             f"{source} could not build a model ({type(error).__name__}: {error}). It must name a "
             "function or class that takes no arguments, in a file that can be imported."
         ) from error
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"{source} gave a {type(model).__name__}; it must return an nn.Module")
+    if not (isinstance(model, nn.Module) or is_estimator(model)):
+        raise ValueError(
+            f"{source} gave a {type(model).__name__}; it must return an nn.Module or an estimator"
+        )
     return model
 
 

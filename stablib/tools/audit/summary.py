@@ -41,6 +41,8 @@ def on_the_norms(case: Case) -> str:
     if case.options.norm == "l2":
         return "The distances and ε are both in the ℓ2 norm, so they can be compared."
     epsilon, features = case.threat["epsilon"], case.test.x[0].numel()
+    if case.has_estimator and case.units is not None:
+        features = int(case.units.count_nonzero())
     return (
         f"The distances are in the ℓ2 norm and ε is in ℓ∞, so the two cannot be compared: a change "
         f"of {epsilon:.3g} in each of the {features:,} features has an ℓ2 length of "
@@ -76,6 +78,8 @@ def witnessed(case: Case, each: Findings) -> list[str]:
         most = each.stability.search.features.head(5).items()
         shares = ", ".join(f"{name} ({part:.0%})" for name, part in most)
         lines.append(f"The largest shares of the squared moves fall on {shares}.")
+    if held := each.stability.held:
+        lines.append(f"Held still: {', '.join(f'{name} ({why})' for name, why in held.items())}.")
     if each.outcomes is not None:
         share = 100 * each.outcomes.isin([WRONG, ATTACKED]).mean()
         lines.append(_errors(case, each, "at least", down(share)))
@@ -85,6 +89,8 @@ def witnessed(case: Case, each: Findings) -> list[str]:
 def reservations(each: Findings) -> list[str]:
     """Say how wide the bracket is, and how the search was checked."""
     found, lines = each.stability, []
+    if "milp" in found.methods and found.upper <= 1.001 * found.lower:
+        return [f"{each.name}. The two bounds meet, so these samples' distances are exact."]
     if found.lower > 0 and math.isfinite(found.upper):
         lines.append(
             f"The attacked distance is {found.upper / found.lower:.3g} times the proven one, and "

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context, Decimal
 
+import numpy as np
 import pandas as pd
 
 from stablib.tools.audit.case import Case
@@ -11,7 +12,7 @@ from stablib.tools.audit.findings import Findings, per_class, sample_table, side
 from stablib.tools.audit.outcomes import ATTACKED, PROVEN, UNDECIDED, UNTRIED, WRONG
 from stablib.tools.audit.summary import down, up
 
-__all__ = ["classes", "distances", "nearest_samples", "norms", "outcomes"]
+__all__ = ["changes", "classes", "distances", "nearest_samples", "norms", "outcomes"]
 
 
 def distances(findings: Sequence[Findings]) -> pd.DataFrame:
@@ -48,6 +49,26 @@ def nearest_samples(case: Case, findings: Findings, count: int = 6) -> pd.DataFr
         | {shown: row[name] for name, shown in names.items() if name in row}
         for row in sample_table(case, findings).nsmallest(count, "upper").to_dict("records")
     )
+
+
+def changes(case: Case, findings: Findings, count: int = 6) -> pd.DataFrame:
+    """Return what an estimator's witnesses change, in the nearest rows and all that were broken."""
+    found, before, rows = findings.at_norm, pd.DataFrame(case.test.table), []
+    assert found and case.test.columns
+    near = found.samples.query("found").sort_values("upper", kind="stable")
+    is_shown = np.arange(len(near)) < count
+    if findings.outcomes is not None:
+        is_shown |= findings.outcomes[near.index].eq(ATTACKED).to_numpy()
+    for i, sample in near[is_shown].iterrows():
+        old, new = (case.test.class_names[sample[c]] for c in ("predicted", "boundary_class"))
+        about = {"sample": case.test.rows[i], "predicted": old, "becomes": new}
+        for k, value in enumerate(found.points[i].tolist()):
+            if not math.isnan(value) and value != (own := before.iloc[i, k]):
+                # As many digits as it takes to show a difference.
+                digits = next(n for n in range(6, 18) if f"{own:.{n}g}" != f"{value:.{n}g}")
+                change = {"from": f"{own:.{digits}g}", "to": f"{value:.{digits}g}"}
+                rows.append(about | {"column": case.test.columns[k]} | change)
+    return pd.DataFrame(rows, columns=["sample", "predicted", "becomes", "column", "from", "to"])
 
 
 def outcomes(findings: Sequence[Findings]) -> pd.DataFrame:

@@ -37,6 +37,7 @@ class Samples:
     class_names: list[str]
     picture: Shape | None
     columns: list[str] | None = None  # of a table whose rows the model takes as they are
+    table: Any = None  # what an estimator is given, in place of x
 
 
 def load_samples(

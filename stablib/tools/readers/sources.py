@@ -24,6 +24,7 @@ _PART_NAMES = {
     "train": ["train", "training", ""],
     "test": ["test", "testing", "", "val", "valid", "validation", "eval", "dev", "train"],
 }
+TABLES = (".csv", ".tsv", ".txt", ".dat", ".data", ".xlsx", ".parquet")
 SMALLER = "Save a part of it in a smaller file."
 
 
@@ -52,14 +53,14 @@ def read_source(name: str, split: str, options: Options, fits: Fits, notes: list
             path = _part_folder(path, split) or path
             notes.append(f"The {split} samples are those in the folder {path.name}.")
         files = image_files(path, options, notes)
-        rows = _draw(len(files), options.limit)
+        rows = draw(len(files), options.limit)
         x = read_images([path / files[row] for row in rows], options, notes)
         y = np.array([file.parts[0] for file in files]) if len(files[0].parts) > 1 else None
         return Source(x, y, rows, len(files), [files[row].as_posix() for row in rows])
     if not path.is_file():
         raise ValueError(f"{name} is not a file, a folder or a data set ({', '.join(DATASETS)})")
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".txt", ".dat", ".data", ".xlsx", ".parquet"):
+    if suffix in TABLES:
         features, labels, columns = read_spreadsheet(path, options, fits, notes)
         return replace(_drawn(name, features, labels, options), columns=columns)
     if suffix in (".npz", ".npy"):
@@ -79,7 +80,7 @@ def _part_folder(folder: Path, split: str) -> Path | None:
     return next((inner[name] for name in _PART_NAMES[split] if name in inner), None)
 
 
-def _draw(total: int, limit: int) -> np.ndarray:
+def draw(total: int, limit: int) -> np.ndarray:
     """At random, since files are often sorted by class."""
     return np.sort(np.random.default_rng(0).permutation(total)[:limit])
 
@@ -93,7 +94,7 @@ def _drawn(name: str, x: np.ndarray, y: np.ndarray | None, options: Options) -> 
                 f"{name} has {len(x)} samples but labels of shape {y.shape}; save one each"
             )
         y = y[0]
-    rows = _draw(len(x), options.limit)
+    rows = draw(len(x), options.limit)
     check_size(4 * len(rows) * x[0].size, f"{len(rows)} samples of {name}", "Lower --limit.")
     drawn = x[rows].reshape(len(rows), *x.shape[1:] or (1,))
     if len(bad := rows[~np.isfinite(drawn.reshape(len(rows), -1)).all(1)]):

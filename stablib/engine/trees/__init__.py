@@ -1,0 +1,1 @@
+"""Exact distances for decision trees and their ensembles, by mixed-integer programming."""

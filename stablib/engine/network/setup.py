@@ -158,10 +158,11 @@ class Setup:
 
         found = []
         for lean in _LEANS:
-            rounded = first_across(self.x + lean * moves.sign() * is_whole, moves)
-            # Rounding overshoots, so the other columns may then move less.
-            rest = first_across(rounded.where(is_whole, self.x).nan_to_num(0), moves * ~is_whole)
-            found += [rounded, rest + 0 * rounded]
+            start = self.x + lean * moves.sign() * is_whole
+            found.append(first_across(start, moves))
+            # With the whole numbers settled, the other columns make up the difference.
+            for rounded in (found[-1].where(found[-1].isfinite(), self.x), start + moves):
+                found.append(first_across(rounded.where(is_whole, self.x), moves * ~is_whole))
         options = self.in_units(torch.stack(found))
         lengths = (options - self.searched.x).norm(norm, dim=2).nan_to_num(math.inf)
         return options[lengths.argmin(0), torch.arange(len(self.x))]

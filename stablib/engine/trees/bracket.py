@@ -70,7 +70,7 @@ class Bracket:
 
     def steps(self, efforts: list[str], begins: bool = True) -> Iterator[Step]:
         if begins:
-            yield self._step("the first bracket", None)
+            yield self._step("the greedy search", None)
         for work in (work for effort in efforts for work in _STAGES[effort]):
             if self.norm == 2 or work.slack == 1:
                 yield self._step(work.name, work)
@@ -101,17 +101,23 @@ class Bracket:
 
     def _narrow(self, row: int, work: _Work | None) -> None:
         check_time()
+        for duel in sorted(self._duels(row), key=lambda duel: duel.lower):
+            duel.search() if work is None else duel.solve(work)
+
+    def prove_cheaply(self) -> None:
+        """Give every row a radius, for the work of one pass. No deadline stops this."""
+        for row in range(len(self.x)):
+            for duel in self._duels(row):
+                duel.prove(duel.tree_by_tree())
+
+    def _duels(self, row: int) -> list["_Duel"]:
         leaves = self.ensemble.leaves(row, self.floor, self.ceiling)
         home = self.x[row, leaves.column]
         moves = np.abs(home.clip(leaves.low, leaves.high) - home) / self.units[leaves.column]
         away = np.zeros(len(leaves.tree))
         (np.hypot if self.norm == 2 else np.maximum).at(away, leaves.leaf, moves)
         rivals = np.flatnonzero(np.isfinite(self.by_rival[row]))
-        duels = [_Duel(self, row, rival, leaves, away) for rival in rivals]
-        for duel in duels if work is None else ():
-            duel.prove(duel.tree_by_tree())
-        for duel in sorted(duels, key=lambda duel: duel.lower):
-            duel.search() if work is None else duel.solve(work)
+        return [_Duel(self, row, rival, leaves, away) for rival in rivals]
 
     def _labels(self, points: np.ndarray) -> np.ndarray:
         oracle: Any = self.setup.model
@@ -276,6 +282,8 @@ def solved(
     is_past = (ensemble.left < above.floor[k]) & (ensemble.left >= below.floor[k])
     is_past |= (ensemble.right > above.ceiling[k]) & (ensemble.right <= below.ceiling[k])
     sides = [above, below] if (is_past & moves).any() else [above]
+    for side in sides:
+        side.prove_cheaply()
     after = list(_STAGES).index(effort) + 1
     is_finished = False
 

@@ -36,7 +36,7 @@ _HIGHS |= {"mip_pool_soft_limit": 1, "mip_lp_age_limit": 1, "mip_pscost_minrelia
 
 
 class Answer(NamedTuple):
-    """No point nearer than `bound` lets the rival win. It is infinite if none in the radius does."""
+    """No point nearer than `bound` lets the rival win. Infinite if none in the radius does."""
 
     bound: float
     stops: np.ndarray | None  # the solver's best choice, or its relaxation's as shares

@@ -155,8 +155,9 @@ def _imported(estimator: Any, is_sparse: bool) -> Any:
             vars(estimator).update(fitted, estimators_=[tree])
         return treelite.sklearn.import_model(estimator)
     except (treelite.TreeliteError, NotImplementedError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UnsupportedModel(f"treelite cannot read these trees ({cause})") from error
+        raise UnsupportedModel(
+            "treelite cannot read these trees. If they take categories, encode those in a pipeline"
+        ) from error
 
 
 def _paths(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

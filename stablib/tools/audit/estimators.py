@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from stablib.engine.stability import Stability, measure_stability
 from stablib.tools.readers.cells import LABEL_NAMES, read_cells
 from stablib.tools.readers.numerals import MISSING, TRUTHS, numbers_in
 from stablib.tools.readers.options import Options, first_few
@@ -64,6 +65,18 @@ def load_rows(name: str, split: str, model: Any, options: Options, notes: list[s
     x = torch.tensor(numbers.to_numpy(float, na_value=math.nan))
     columns = wanted or source.columns or [str(k + 1) for k in range(table.shape[1])]
     return Samples(x, y, source.rows, source.total, source.files, names, None, columns, table)
+
+
+def distances_of(model: Any, part: Samples, **settings: Any) -> Stability:
+    """Measure the samples, and number their classes as the rest of the audit does."""
+    y = None if part.y is None else model.classes_[part.y.numpy()]
+    found = measure_stability(model, part.table, y, **settings)
+    if "interrupted" in (found.cut_short or ""):
+        raise KeyboardInterrupt
+    samples, places = found.samples, {name: k for k, name in enumerate(model.classes_.tolist())}
+    numbers = {c: samples[c].map(places) for c in ("predicted", "label") if c in samples}
+    beyond = samples["boundary_class"].map(places).where(samples["found"], -1).astype(int)
+    return replace(found, samples=samples.assign(**numbers, boundary_class=beyond))
 
 
 def _by_name(path: Path, wanted: list[str], options: Options, notes: list[str]) -> Source:

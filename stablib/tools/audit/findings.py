@@ -27,16 +27,16 @@ from stablib.engine.schedule import CutShort, within
 from stablib.engine.stability import Stability, measure_stability, standard_error
 from stablib.progress import working
 from stablib.tools.audit.case import Case
+from stablib.tools.audit.estimators import distances_of
 from stablib.tools.audit.folder import SAMPLES, replacing
 from stablib.tools.audit.models import Subject
 from stablib.tools.audit.outcomes import (
     ATTACKED,
     PROVEN,
-    UNDECIDED,
-    UNTRIED,
     WRONG,
     after_attack,
     after_proofs,
+    by_distance,
 )
 from stablib.tools.readers.samples import Samples
 from stablib.tools.readers.splits import repeats
@@ -141,34 +141,16 @@ def _examined_estimator(case: Case, subject: Subject) -> Findings:
 
     def measured(part: Samples, norm: str) -> Stability:
         with working(f"{subject.name}: {norm} distances for {len(part.x)} samples"):
-            y = None if part.y is None else model.classes_[part.y.numpy()]
-            found = measure_stability(model, part.table, y, norm=norm, **given)
-        if "interrupted" in (found.cut_short or ""):
-            raise KeyboardInterrupt
-        samples, places = found.samples, pd.Index(model.classes_).get_indexer
-        numbers = {c: places(samples[c]) for c in ("predicted", "label") if c in samples}
-        beyond = np.where(samples["found"], places(samples["boundary_class"]), -1)
-        return replace(found, samples=samples.assign(**numbers, boundary_class=beyond))
-
-    def outcomes_of(found: Stability) -> pd.Series:
-        samples = found.samples
-        cases = {
-            WRONG: ~samples.get("correct", samples["found"] | True),
-            ATTACKED: samples["upper"] <= options.epsilon,
-            PROVEN: samples["lower"] > options.epsilon,
-        }
-        rest = UNTRIED if found.reason else UNDECIDED
-        return pd.Series(np.select(list(cases.values()), list(cases), rest))
+            return distances_of(model, part, norm=norm, **given)
 
     found = measured(case.test, "l2")
     at_norm = measured(case.test, options.norm) if threat and options.norm != "l2" else found
-    outcomes, train = outcomes_of(at_norm) if threat else None, {}
+    outcomes, train = by_distance(case, at_norm) if threat else None, {}
     if (part := case.train) and part.y is not None:
         train["clean"] = np.mean(model.predict(part.table) != model.classes_[part.y.numpy()])
         if threat:
-            train["robust"] = (
-                outcomes_of(measured(part, options.norm)).isin([WRONG, ATTACKED]).mean()
-            )
+            fates = by_distance(case, measured(part, options.norm))
+            train["robust"] = fates.isin([WRONG, ATTACKED]).mean()
     missing = _absent(case, found)
     errors = _error_table(case, found, outcomes, train, missing)
     certified = {} if outcomes is None or at_norm.reason else _error_bracket(outcomes)
@@ -334,14 +316,13 @@ def chance_warning(case: Case, findings: Findings) -> str | None:
     chance = max(1 / classes, by_luck)
     if findings.accuracy > chance + 0.15 * (1 - chance) or findings.accuracy == 1:
         return None
+    suspects = (
+        "--scale, --mean, --std, --layout and --classes, and that the weights are the trained ones"
+    )
     return (
         f"Warning: the accuracy of {findings.name} is {findings.accuracy:.1%}, near chance "
         f"({chance:.1%}). The data may be scaled or ordered differently than in training: check "
-        + (
-            "the order and the units of the columns."
-            if case.has_estimator
-            else "--scale, --mean, --std, --layout and --classes, and that the weights are the trained ones."
-        )
+        f"{'its columns' if case.has_estimator else suspects}."
     )
 
 

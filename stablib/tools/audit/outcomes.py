@@ -56,6 +56,18 @@ def after_proofs(
     return outcomes
 
 
+def by_distance(case: Case, found: Stability) -> pd.Series:
+    """Return each sample's outcome, from distances in the attack's own norm."""
+    samples = found.samples
+    cases = {
+        WRONG: samples["predicted"] != samples.get("label", samples["predicted"]),
+        ATTACKED: samples["upper"] <= case.options.epsilon,
+        PROVEN: samples["lower"] > case.options.epsilon,
+    }
+    rest = UNTRIED if found.reason else UNDECIDED
+    return pd.Series(np.select(list(cases.values()), list(cases), rest))
+
+
 def _arguments(case: Case, found: Stability) -> tuple[tuple[Any, Any, Threat], dict[str, Any]]:
     """Without labels, the predictions stand in for them."""
     assert case.threat

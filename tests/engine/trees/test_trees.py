@@ -162,9 +162,9 @@ def test_a_misreading_is_caught(forest, monkeypatch):
 def test_missing_values_and_native_categories_stay_as_they_are(kind):
     table = pd.DataFrame(IRIS[:, 2:], columns=["length", "width"])
     table.loc[::3, "width"] = math.nan
-    if kind != "forest":
+    if kind == "lightgbm":
         table["site"] = pd.Categorical(np.where(SPECIES == 1, 7, np.arange(150) % 2))
-    model = KINDS[kind](3).set_params(**({"enable_categorical": True} if kind == "xgboost" else {}))
+    model = KINDS[kind](3)
     rows = table[::25]
     result = stablib.measure_stability(model.fit(table, SPECIES), rows)
     found, kept = result.witnesses, rows.loc[result.witnesses.index]

@@ -95,7 +95,8 @@ class Table:
             if kind.kind in "iub":  # a narrow type would wrap around
                 kind = "int64" if isinstance(kind, np.dtype) else "Int64"
             column = column.round() if self.is_whole[k] else column
-            table.isetitem(k, column if column.abs().max() > _MOST_WHOLE else column.astype(kind))
+            is_too_large = self.is_whole[k] and column.abs().max() > _MOST_WHOLE
+            table.isetitem(k, column if is_too_large else column.astype(kind))
         return table
 
 

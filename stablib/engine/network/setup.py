@@ -244,7 +244,15 @@ def _set_up_table(
         box = checked_box(box, x)
         return Setup(module, x, box, module, units.to(x.device), columns, table, box)
     given = box = checked_box(box, x)
-    oracle, x = prepare_function(model, table.numbered(x), None, threshold, columns, table)
+    try:
+        oracle, x = prepare_function(model, table.numbered(x), None, threshold, columns, table)
+    except ValueError as error:
+        if "NaN" not in str(error) or not len(gaps := table.is_missing.nonzero()):
+            raise
+        raise ValueError(
+            f"row {int(gaps[0, 0])} of x holds NaN, which this model does not take. Drop or repair "
+            "that row, or put an imputer into the pipeline."
+        ) from error
     network, x = _copy_of(oracle, x, tuple(table.rows), threshold)
     own, rest = x[0, : table.width], x[:, table.width :]
     if box:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stablib.engine.network.classifier import prepare
+from stablib.engine.network.columns import table_of
 from stablib.engine.network.inputs import Box
 from stablib.engine.network.isolation import moved
 from stablib.engine.network.setup import set_up
@@ -161,15 +162,19 @@ def _in_flags(error: ValueError) -> ValueError:
 
 def _units(options: Options, samples: Samples, notes: list[str]) -> Tensor | None:
     names = samples.columns or [str(k + 1) for k in range(samples.x[0].numel())]
-    if options.units is None:
-        try:
-            if options.scale is None and not samples.picture:
-                checked_units(None, samples.x, samples.columns)
-        except ValueError as error:
-            raise _in_flags(error) from None
+    rows = pd.DataFrame(samples.x.numpy(), columns=names) if samples.columns else None
+    table = table_of(torch.nn.Identity(), rows, options.units)
+    is_held = table.is_held if table else None  # dummies and truth values
+    is_asked = options.units is None and options.scale is None and not samples.picture
+    try:
+        scale = options.units or (None if is_asked else 1)
+        units = checked_units(
+            scale, samples.x, names if options.units else samples.columns, is_held
+        )
+    except ValueError as error:
+        raise _in_flags(error) if is_asked else error from None
+    if units is None or (options.units is None and units.all()):
         return None
-    units = checked_units(options.units, samples.x, names)
-    assert units is not None
     listed = [f"{name} = {unit:.3g}" for name, unit in zip(names, units.flatten(), strict=True)]
     notes.append(
         f"Distances and the attack's radius are in these units: {first_few(listed, 30)}. A feature "

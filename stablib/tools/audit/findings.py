@@ -108,9 +108,10 @@ def _examined(case: Case, subject: Subject) -> Findings:
         return end and max(_LEAST_SECONDS, share * (end - time.monotonic()))
 
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
-        x = pd.DataFrame(test.x.numpy(), columns=test.columns) if test.columns else test.x
-        effort = case.options.effort
-        found = measure_stability(model, x, test.y, effort=effort, seconds=left(), **case.reading)
+        given = case.reading | {"effort": case.options.effort, "seconds": left()}
+        found = measure_stability(model, test.x, test.y, **given)
+        if test.columns and found.moves is not None:
+            found.moves.columns = test.columns
         if "interrupted" in (found.cut_short or ""):
             raise KeyboardInterrupt
     with working(f"{subject.name}: attacks"):

@@ -40,7 +40,7 @@ def test_a_tree_against_its_leaves(norm, order):
         min(np.linalg.norm(x - x.clip(low, high), order) for low, high, c in boxes if c != own)
         for x, own in zip(X, tree.predict(X), strict=True)
     ]
-    result = boundary_distance(tree.predict, X, norm=norm)
+    result = boundary_distance(lambda rows: tree.predict(rows), X, norm=norm)  # by labels alone
     assert (tree.predict(result.points.numpy()) != tree.predict(X)).all()
     assert (result.distance.numpy() >= exact).all()
     assert np.median(result.distance.numpy() / np.maximum(exact, 1e-9)) <= 1.1

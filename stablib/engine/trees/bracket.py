@@ -117,7 +117,7 @@ class Bracket:
         away = np.zeros(len(leaves.tree))
         (np.hypot if self.norm == 2 else np.maximum).at(away, leaves.leaf, moves)
         rivals = np.flatnonzero(np.isfinite(self.by_rival[row]))
-        return [_Duel(self, row, rival, leaves, away) for rival in rivals]
+        return [_Duel(self, row, rival, leaves, away) for rival in rivals.tolist()]
 
     def _labels(self, points: np.ndarray) -> np.ndarray:
         oracle: Any = self.setup.model

@@ -30,9 +30,16 @@ _MOST_MOVES = 400  # of a greedy search
 _RETRIES = 6  # of the search, each with one of the costliest columns kept nearer to home
 _SCALE = 1e3  # of the cost, so that the solver's tolerances do not swallow short steps
 # Cuts and the search for a first solution take most of HiGHS's time, and gain little here.
-_HIGHS = {f"mip_heuristic_run_{name}": False for name in ("rins", "rens", "feasibility_jump")}
-_HIGHS |= {"mip_heuristic_run_root_reduced_cost": False, "mip_heuristic_effort": 0.0}
-_HIGHS |= {"mip_pool_soft_limit": 1, "mip_lp_age_limit": 1, "mip_pscost_minreliable": 0}
+_HIGHS = {
+    "mip_heuristic_effort": 0.0,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+    "mip_lp_age_limit": 1,
+    "mip_pool_soft_limit": 1,
+    "mip_pscost_minreliable": 0,
+}
 
 
 class Answer(NamedTuple):

@@ -108,7 +108,10 @@ def read_trees(estimator: Any, is_sparse: bool) -> Trees:
             begin, end, goes_right = (
                 field(f"category_list_{name}")[inner[k]] for name in ("begin", "end", "right_child")
             )
-            categories[first_split + k] = field("category_list")[begin:end].copy(), not goes_right
+            categories[first_split + int(k)] = (
+                field("category_list")[begin:end].copy(),
+                not goes_right,
+            )
         own = np.zeros((len(leaves), classes))
         if of_class < 0:
             at = field("leaf_vector_begin")[leaves, None].astype(int) + np.arange(classes)

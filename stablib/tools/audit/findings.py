@@ -108,8 +108,10 @@ def _examined(case: Case, subject: Subject) -> Findings:
         return end and max(_LEAST_SECONDS, share * (end - time.monotonic()))
 
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
-        given = case.reading | {"effort": case.options.effort, "seconds": left()}
-        found = measure_stability(model, test.x, test.y, **given)
+        effort = case.options.effort
+        found = measure_stability(
+            model, test.x, test.y, effort=effort, seconds=left(), **case.reading
+        )
         if test.columns and found.moves is not None:
             found.moves.columns = test.columns
         if "interrupted" in (found.cut_short or ""):

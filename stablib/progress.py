@@ -19,4 +19,5 @@ def working(task: str, seconds: float = 15.0) -> Iterator[None]:
 
 
 def without_progress(text: str) -> str:
-    return "".join(line for line in text.splitlines(True) if not line.startswith(PREFIX))
+    noise = PREFIX, "HighsMipSolverData"  # SciPy's solver prints that, however it is set
+    return "".join(line for line in text.splitlines(True) if not line.startswith(noise))

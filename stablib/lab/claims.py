@@ -18,6 +18,7 @@ COLUMNS += ["architecture", "role", "level", "requires", "reason", "verdict", "t
 COLUMNS += ["stated", "link"]
 # Runs that agree in these, where a table has them, differ only in their seed and kind of training.
 _SETTING = ["dataset", "depth", "width", "n", "weight_decay", "lr", "sharpness"]
+Runs = pd.DataFrame | dict[str, str] | None
 
 
 def stated(interval: Interval, unit: str) -> str:
@@ -32,22 +33,24 @@ def stated(interval: Interval, unit: str) -> str:
     return "undefined" if math.isnan(values[0]) else text.replace("-", "−")
 
 
-def obstacle(effects: pd.Series | Interval, runs: pd.DataFrame | None, requires: str) -> str:
+def obstacle(effects: pd.Series | Interval, runs: Runs, requires: str) -> str:
     """Say why these runs can give no verdict; empty if they can."""
     # A mean over just the seeds that have an effect would select on the outcome.
     values = effects if isinstance(effects, pd.Series) else effects[:1]
     if len(values) == 0 or not np.isfinite(np.array(values, dtype=float)).all():
         return f"too few runs have {requires}" if requires else "its effect is undefined"
-    if runs is not None and runs.groupby("seed")["run"].nunique().nunique() > 1:
+    if isinstance(runs, pd.DataFrame) and runs.groupby("seed")["run"].nunique().nunique() > 1:
         return "some of its runs are missing"
     return ""
 
 
-def described(runs: pd.DataFrame | None) -> dict[str, Any]:
+def described(runs: Runs) -> dict[str, Any]:
     """Return the columns of a claim that its runs decide."""
-    if runs is None or runs.empty:
-        blank = dict.fromkeys(("dataset", "scale", "architecture", "table"), "")
-        return blank if runs is None else runs.attrs.get("among", blank)
+    blank = dict.fromkeys(("dataset", "scale", "architecture", "table"), "")
+    if not isinstance(runs, pd.DataFrame):
+        return blank | (runs or {})
+    if runs.empty:
+        return runs.attrs.get("among", blank)
     depths = "/".join(str(depth) for depth in sorted(runs["depth"].unique()))
     kind = "VGG-" if "training" in runs else f"{network_of(runs)} of depth "
     about = {"dataset": ", ".join(runs["dataset"].unique()), "scale": describe_scale(runs)}

@@ -137,7 +137,7 @@ class Lab:
         self,
         text: str,
         effects: pd.Series | Interval,
-        runs: pd.DataFrame | None = None,
+        runs: claims.Runs = None,
         *,
         source: str = "",
         effect: str = "",
@@ -152,7 +152,8 @@ class Lab:
 
         Args:
             effects: one for each seed, positive if the claim holds; or (effect, low, high).
-            runs: the rows behind them, which give the claim its data set and scale.
+            runs: the rows behind them, which give the claim its data set and scale. For other
+                models, a dict of `dataset`, `architecture`, `scale` and `table`.
             source: where the paper says so. Without it the claim is a check of ours.
             unit: "growth" for 100 ln of a factor per doubling, or "ratio" for log₁₀ of a ratio.
             primary: how many primary claims share this one's 5% chance of error.

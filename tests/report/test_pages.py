@@ -51,7 +51,7 @@ def test_links_lead_somewhere_and_nothing_is_fetched_or_clipped(report, browser)
         for width in (1280, 375):
             tab.set_viewport_size({"width": width, "height": 800})
             assert tab.evaluate(CLIPPED) == [], (page, width)
-    assert len(files) == 15 and requests == [page.as_uri() for page in files]
+    assert len(files) == 16 and requests == [page.as_uri() for page in files]
     assert "<script" not in "".join(page.read_text() for page in files)
     for link in map(urlsplit, links):
         if link.scheme == "file":

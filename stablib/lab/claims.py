@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ COLUMNS += ["architecture", "role", "level", "requires", "reason", "verdict", "t
 COLUMNS += ["stated", "link"]
 # Runs that agree in these, where a table has them, differ only in their seed and kind of training.
 _SETTING = ["dataset", "depth", "width", "n", "weight_decay", "lr", "sharpness"]
-Runs = pd.DataFrame | dict[str, str] | None
+Runs: TypeAlias = pd.DataFrame | dict[str, str] | None
 
 
 def stated(interval: Interval, unit: str) -> str:

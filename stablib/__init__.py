@@ -12,6 +12,7 @@ from stablib.engine.certificates.error import certified_error, certified_margins
 from stablib.engine.certificates.lipschitz import lipschitz_bound
 from stablib.engine.certificates.radius import certified_radius
 from stablib.engine.network.tracing import UnsupportedModel
+from stablib.engine.robustness import Robustness, measure_robustness
 from stablib.engine.schedule import CutShort
 from stablib.engine.stability import Stability, measure_stability
 
@@ -19,6 +20,7 @@ __all__ = [
     "BoundaryDistance",
     "CutShort",
     "DoubtfulResult",
+    "Robustness",
     "Stability",
     "UnsupportedModel",
     "Variant",
@@ -29,6 +31,7 @@ __all__ = [
     "certified_radius",
     "compare",
     "lipschitz_bound",
+    "measure_robustness",
     "measure_stability",
     "model_norms",
     "pgd",

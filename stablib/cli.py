@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     check = command(_check, "Test this machine in about a minute.")
 
     audit = command(_audit, "Measure your own model on your own data.")
-    audit("--model", required=True, help="FILE.py:FACTORY, MODULE:FACTORY, FILE.pt2 or run:KEY")
+    audit("--model", required=True, help="FILE.py:NAME, MODULE:NAME, .pt2, .onnx or run:KEY")
     audit("--weights", nargs="+", action="extend", metavar="FILE", help="several are compared")
     audit("--data", required=True, help="arrays, a table, a folder of images, or a data set's name")
     audit("--train-data", metavar="DATA", help="adds the gaps between training and test error")

@@ -93,6 +93,15 @@ class Schedule:
         self._step: Step | None = None
         self._rows_done, self._step_started = 0, self.started
 
+    def take(
+        self, steps: Iterable[Step], spare: Iterable[Step], widths: Callable[[], Tensor]
+    ) -> None:
+        """Call `run_to_deadline` if there is one, and else `run`."""
+        if self.seconds is None:
+            self.run(steps)
+        else:
+            self.run_to_deadline(steps, spare, widths)
+
     def run(self, steps: Iterable[Step]) -> None:
         """Take every step, in parts that a stored measurement can resume from."""
         with self._interruptible():

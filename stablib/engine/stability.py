@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stablib.engine.attacks.distance import BoundaryDistance, result_of, searched_result
 from stablib.engine.attacks.witnesses import Witnesses
 from stablib.engine.certificates.radius import Radii, check_method
-from stablib.engine.network.classifier import Classifier, margins
+from stablib.engine.network.classifier import margins
 from stablib.engine.network.inputs import Box, box_in_words, gathered
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.setup import Setup, set_up
@@ -160,8 +160,8 @@ def measure_stability(
     with scheduled(seconds, keeps_partial=True) as schedule:
         x, y = gathered(x, y)
         setup = set_up(model, x, box, threshold, scale)
-        predicted, margin = _predictions(setup, setup.x)
-        truth = None if y is None else _true_labels(setup, y)
+        predicted, margin = setup.predictions(setup.x), _margins(setup)
+        truth = None if y is None else setup.true_labels(y)
         reason, note, exact, methods = None, None, None, tuple[str, ...]()
         if has_trees(setup):
             check_method(method)
@@ -188,7 +188,7 @@ def measure_stability(
         found = attack.found.cpu().numpy()
         beyond = pd.Series(predicted)
         if found.any():
-            beyond[found] = _predictions(setup, points[attack.found].to(setup.x))[0]
+            beyond[found] = setup.predictions(points[attack.found].to(setup.x))
     upper = attack.distance.double()
     if (lower > upper).any():
         reason = (
@@ -217,21 +217,10 @@ def _narrow_to_deadline(above: Witnesses, below: Radii, schedule: Schedule) -> N
     schedule.run_to_deadline(steps, in_turn(below.spare_steps(), above.spare_steps()), widths)
 
 
-def _predictions(setup: Setup, x: Tensor) -> tuple[np.ndarray, Any]:
-    """Return the labels, and their leads in score."""
-    leads: Any = math.nan
-    if setup.network:
-        scores, labels = setup.network.scores_and_labels(x)
-        leads = margins(scores, labels).double().cpu().numpy()
-    if isinstance(setup.model, Classifier):
-        return labels.cpu().numpy(), leads
-    return setup.model.predictions(x), leads
-
-
-def _true_labels(setup: Setup, y: Any) -> np.ndarray:
-    if isinstance(setup.model, Classifier):
-        return setup.class_numbers(y).cpu().numpy()
-    return setup.model.true_labels(setup.x, y)
+def _margins(setup: Setup) -> Any:
+    if setup.network is None:
+        return math.nan
+    return margins(*setup.network.scores_and_labels(setup.x)).double().cpu().numpy()
 
 
 def standard_error(values: Iterable[float]) -> float:

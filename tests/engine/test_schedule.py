@@ -14,8 +14,6 @@ from torch import nn
 import stablib
 from stablib.engine import schedule
 from stablib.engine.attacks.descent import Search
-from stablib.engine.attacks.within_radius import Threat
-from stablib.engine.certificates.error import safe_rows
 from stablib.engine.resuming import checkpointed
 
 
@@ -92,10 +90,12 @@ def test_the_first_call_waits_for_no_import_of_the_compiler():
 def test_rows_that_no_proof_reached_are_known(problem):
     model, x = problem
     radius = float(stablib.certified_radius(model, x, norm="linf", method="eclipse").max())
-    given = model, x, model(x).argmax(1), Threat(2 * radius)
-    with pytest.warns(stablib.CutShort):
-        assert not safe_rows(*given, seconds=0.002).is_tried.any()
-    assert safe_rows(*given, effort="low").is_tried.all()
+    given = {"epsilon": 2 * radius, "box": None}
+    hurried = stablib.measure_robustness(model, x, seconds=0.002, **given)
+    assert hurried.cut_short and hurried.is_unfinished
+    assert hurried.samples["tried"].eq(hurried.samples["outcome"] != "undecided").all()
+    assert not hurried.samples["tried"].all()
+    assert stablib.measure_robustness(model, x, effort="low", **given).samples["tried"].all()
 
 
 def test_the_widest_brackets_go_first():

@@ -3,42 +3,37 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from stablib.engine.attacks.distance import search, witnesses
+from stablib.engine.attacks.breaking import Attack, Effort
 from stablib.engine.attacks.threat import Threat
 from stablib.engine.attacks.witnesses import Witnesses
-from stablib.engine.network.classifier import Scores, margins, rival_scores
+from stablib.engine.network.classifier import Scores, rival_scores
 from stablib.engine.network.gradients import (
     Gradients,
-    gradient_doubts,
     gradients_for,
     input_gradient,
-    score_gap,
     vanishing_share,
 )
 from stablib.engine.network.graph import Chain
 from stablib.engine.network.inputs import (
     BoxOrAuto,
-    batch_size,
     batches,
     gathered,
 )
 from stablib.engine.network.isolation import compiling, isolated
 from stablib.engine.network.setup import Setup, set_up
 from stablib.engine.network.surrogates import through_steps
+from stablib.engine.network.tracing import UnsupportedModel
 from stablib.engine.resuming import in_parts
-from stablib.engine.schedule import Schedule, Step, check_time, scheduled
+from stablib.engine.schedule import Schedule, check_time, scheduled
 from stablib.engine.trees.bracket import solved
 from stablib.engine.trees.ensemble import has_trees
 
-SOFTNESSES = (0.3, 0, 0.1, 1)  # with which the starts of `robust_error` begin, in turn
-_CLOSE, _STUCK = 0.3, 0.99  # shares of the clean gap that a start has left
-_SHARP = 0.3  # the last share of a descent, which follows the true slopes
 _FEW_VANISHING = 0.05  # share of rows without a gradient, which a small ReLU network may well have
 Loss = Callable[[Scores, Tensor, Tensor], Tensor]
 
@@ -157,16 +152,6 @@ class DoubtfulResult(UserWarning):
     """An attack had poor gradients to follow, so the true robust error may be much higher."""
 
 
-class _Effort(NamedTuple):
-    steps: int
-    targets: int
-    restarts: int
-    seed: int
-
-
-_USUAL_EFFORT = _Effort(steps=30, targets=9, restarts=2, seed=0)
-
-
 @isolated
 def robust_error(
     model: Any,
@@ -203,138 +188,63 @@ def robust_error(
     if min(steps, targets, restarts) < 1:
         raise ValueError("steps, targets and restarts must each be at least 1")
     x, y = gathered(x, y)
-    threat, effort = Threat(epsilon, norm), _Effort(steps, targets, restarts, seed)
+    threat, effort = Threat(epsilon, norm), Effort(steps, targets, restarts, seed)
     with scheduled(seconds) as schedule:
         setup = set_up(model, x, box, threshold, scale)
-        broken = _least_margins(setup, y, threat, effort, schedule) <= 0
+        labels = setup.class_numbers(y)
+        if goes_by_distance(setup):
+            near = nearest_within(setup, threat, "default", seed, schedule)
+            if near.reason and has_trees(setup):
+                raise UnsupportedModel(near.reason)
+            is_wrong = torch.from_numpy(setup.predictions(setup.x) != setup.true_labels(y))
+            broken, doubts = is_wrong | near.points.flatten(1).isfinite().all(1).cpu(), []
+        else:
+            attack = Attack(setup, labels, threat, effort)
+            schedule.take(attack.steps(), (), lambda: (attack.least > 0).double())
+            broken, doubts = attack.least <= 0, attack.doubts
+    schedule.warn_if_cut_short("the robust error may be too low")
+    for doubt in doubts:
+        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=3)
     return int(broken.sum()) / len(broken)
 
 
 @isolated
-def least_margins(
-    model: nn.Module,
-    x: Any,
-    y: Any,
-    threat: Threat,
-    *,
-    seconds: float | None = None,
-    threshold: float | None = None,
-    scale: Any = None,
-) -> Tensor:
+def least_margins(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
     """Return the least margin found for each row: positive unless `robust_error` counts the row."""
-    with scheduled(seconds) as schedule:
-        setup = set_up(model, x, threat.box, threshold, scale)
-        return _least_margins(setup, y, threat, _USUAL_EFFORT, schedule)
+    attack = Attack(set_up(model, x, threat.box, None), y, threat, Effort())
+    with scheduled() as schedule:
+        schedule.run(attack.steps())
+    return attack.least
 
 
-def _least_margins(
-    setup: Setup, y: Any, threat: Threat, effort: _Effort, schedule: Schedule
-) -> Tensor:
-    if has_trees(setup) or (setup.table and setup.table.has_gaps):
-        return _margins_by_distance(setup, y, threat, effort.seed, schedule)
-    classifier, x, y = setup.searched.classifier, setup.searched.x, setup.class_numbers(y)
-    gradients = functools.cache(lambda: gradients_for(classifier, x))
-    generator = torch.Generator(x.device).manual_seed(effort.seed)
-    threat, flat = threat.on(setup.searched), x.flatten(1)
-    clean_scores, predicted = classifier.scores_and_labels(x)
-    rivals = rival_scores(clean_scores, y).topk(min(effort.targets, classifier.classes - 1)).indices
-    least = _signed_margins(clean_scores, predicted, y)
-
-    def attacked(target: Tensor, rows: Tensor) -> Tensor:
-        clean_gap, i = score_gap(lambda _: clean_scores, y, target, x), rows
-        for restart in range(2 * effort.restarts):
-            if len(i) == 0:
-                break
-            start = threat.random_points(flat[i], generator) if restart else flat[i]
-            gap = functools.partial(gradients().gap, labels=y[i], targets=target[i])
-            softness = SOFTNESSES[restart % len(SOFTNESSES)]
-            points, lowest = _descend(
-                gap, flat[i], start, threat, steps=effort.steps, softness=softness
-            )
-            found = classifier.scores_and_labels(points.view(-1, *x.shape[1:]))
-            least[i] = least[i].minimum(_signed_margins(*found, y[i]))
-            # A new start is worth its cost where this one came close, or never got going.
-            is_worth_it = lowest < _CLOSE / (restart + 1) * clean_gap[i]
-            if restart == 0:
-                is_worth_it |= lowest > _STUCK * clean_gap[i]
-            i = i[(least[i] > 0) & is_worth_it]
-        return least[rows]
-
-    def by_labels(rows: Tensor) -> Tensor:
-        box = setup.searched.box
-        found = witnesses(classifier, x[rows], box, threat.norm, "low", seed=effort.seed, starts=x)
-        return least[rows].masked_fill(found.distance <= threat.epsilon, 0)
-
-    def step(name: str, work: Callable[[Tensor], Tensor]) -> Step:
-        rows = (least > 0).nonzero()[:, 0]
-        return Step(name, rows, batch_size(x), work, least.__setitem__, generator=generator)
-
-    def steps() -> Iterator[Step]:
-        for k, target in enumerate(rivals.T, 1):
-            yield step(f"the attack on rival {k}", functools.partial(attacked, target))
-        if gradients().masked:
-            yield step("the search by labels", by_labels)
-        if (least > 0).any() and threat.epsilon:
-            doubts.extend(gradient_doubts(gradients(), x[least > 0]))
-
-    doubts: list[str] = []
-    if schedule.seconds is None:
-        schedule.run(steps())
-    else:
-        schedule.run_to_deadline(steps(), (), widths=lambda: (least > 0).double())
-    schedule.warn_if_cut_short("the robust error may be too low", stacklevel=5)
-    for doubt in doubts:
-        warnings.warn(f"the robust error may be too low: {doubt}", DoubtfulResult, stacklevel=4)
-    return least
+class Nearest(NamedTuple):
+    points: Tensor  # with another label, where one is within epsilon; and else NaN
+    lower: Tensor  # no such point is nearer
+    is_finished: bool
+    doubts: tuple[str, ...] = ()
+    reason: str | None = None  # why nothing was proven
 
 
-def _margins_by_distance(
-    setup: Setup, y: Any, threat: Threat, seed: int, schedule: Schedule
-) -> Tensor:
-    """Where no gradient leads to a possible row: 0 if a row is wrong or near enough, and else 1."""
-    if has_trees(setup):
-        y, exact = (
-            setup.class_numbers(y),
-            solved(setup, threat.norm, schedule, epsilon=threat.epsilon),
-        )
-        predicted, distance = exact.labels, exact.upper
-    else:
-        predicted, y = setup.classifier.labels(setup.x), setup.class_numbers(y)
-        search(upper := Witnesses(setup, threat.norm, "default", seed=seed), schedule)
-        distance = upper.found()[0]
-    schedule.warn_if_cut_short("the robust error may be too low", stacklevel=6)
-    return ((predicted == y) & (distance > threat.epsilon)).double()
+def goes_by_distance(setup: Setup) -> bool:
+    """Say whether no gradient leads to a possible row, so that the nearest one is searched for."""
+    return setup.network is None or bool(setup.table and setup.table.has_gaps)
 
 
-def _signed_margins(scores: Tensor, predicted: Tensor, y: Tensor) -> Tensor:
-    """The model's own label decides the sign, since ties and rounding may disagree with it."""
-    found = margins(scores, y).nan_to_num()
-    return found.clamp(min=torch.finfo(found.dtype).tiny).where(predicted == y, found.clamp(max=0))
-
-
-def _descend(
-    gap: Callable[..., tuple[Tensor, Tensor]],
-    x: Tensor,
-    start: Tensor,
-    threat: Threat,
-    *,
-    steps: int,
-    softness: float,
-) -> tuple[Tensor, Tensor]:
-    """Return the best point seen and its gap.
-
-    The steps and the blur of the slopes shrink to nothing.
-    """
-    project = threat.projection(x)
-    points = best = project(start.clone())
-    lowest = x.new_full((len(x),), math.inf)
-    for step in range(steps + 1):
-        left = 1 - step / steps
-        blurred = softness and left > _SHARP
-        value, gradient = gap(
-            points, softness=lowest.new_full((len(x),), softness * left**2) if blurred else None
-        )
-        best = torch.where((value < lowest)[:, None], points, best)
-        lowest = torch.minimum(lowest, value)
-        points = project(points.add(threat.steepest(gradient), alpha=-2 * threat.epsilon * left**2))
-    return best, lowest
+def nearest_within(
+    setup: Setup, threat: Threat, effort: str, seed: int, schedule: Schedule
+) -> Nearest:
+    reason = "the inside of a function cannot be read, as a module's can"
+    try:
+        if not has_trees(setup):
+            raise UnsupportedModel(reason)
+        exact = solved(setup, threat.norm, schedule, effort, threat.epsilon)
+        distance, found = exact.upper, Nearest(exact.points, exact.lower, exact.is_finished)
+    except UnsupportedModel as refusal:
+        upper = Witnesses(setup, threat.norm, effort, seed=seed)
+        steps = upper.timed_steps() if schedule.seconds else upper.steps()
+        schedule.take(steps, (), upper.distance.clone)  # spare time is left to the proofs
+        distance, points = upper.found()
+        zeros = torch.zeros_like(distance)
+        found = Nearest(points, zeros, upper.is_searched, tuple(upper.doubts), str(refusal))
+    found.points[distance > threat.epsilon] = math.nan
+    return found

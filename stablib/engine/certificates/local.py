@@ -12,7 +12,7 @@ from stablib.engine.certificates.core.ball import BallProof
 from stablib.engine.certificates.core.cases import CaseProof
 from stablib.engine.certificates.core.cube import Crown, CubeProof
 from stablib.engine.certificates.core.guard import untouched
-from stablib.engine.certificates.tuning import branching, cube
+from stablib.engine.certificates.tuning import branching, cube, lines
 from stablib.engine.certificates.tuning.semidefinite import Round, Tuner
 from stablib.engine.certificates.tuning.work import work
 
@@ -37,13 +37,24 @@ def crown(points: Points, radius: Tensor, budget: float = math.inf) -> Crown:
         return Crown.within(points, radius, cube.LineChoices(points, budget))
 
 
-def proven_by_cases(bounds: Crown, leads: Tensor, most_cases: int) -> Tensor:
-    """Say for each point whether no rival can gain its lead, from at most so many cases."""
+def retuned(bounds: Crown, radius: float, steps: int) -> Crown:
+    """Bound the same cubes again, through lines that were tuned for their gaps."""
+    with untouched(bounds):
+        choices = cube.LineChoices(bounds.points, tuned=lines.tuned_slopes(bounds, steps))
+        return Crown.within(bounds.points, torch.full_like(bounds.low[:, 0], radius), choices)
+
+
+def proven_by_cases(
+    bounds: Crown, leads: Tensor, most_cases: int
+) -> tuple[Tensor, list[branching.Left]]:
+    """Say for each point whether no rival can gain its lead, from at most so many cases.
+
+    Also returns the cases that were left open, which prove nothing.
+    """
     proof = CaseProof.of(bounds, leads)
-    if most_cases:
-        with untouched(bounds):
-            branching.branch(proof, most_cases)
-    return proof.proven
+    with untouched(bounds):
+        left = branching.branch(proof, most_cases) if most_cases else []
+    return proof.proven, left
 
 
 def proven_by_relaxing(

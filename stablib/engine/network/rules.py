@@ -194,13 +194,23 @@ def _dense(call: Call) -> list[Layer]:
         (weight,), bias = call.given(**{"mat2" if call.name == "mm" else "other": None}), None
     else:
         weight, bias = _listed(call)
-    if bias is not None and bias.shape != call.out_shape:
+    if bias is not None and bias.shape != call.out_shape[-1:]:
         if bias.shape[:-1].numel() > 1:
             raise UnsupportedModel("does not treat each sample by itself")
         bias = bias.reshape(-1).expand(call.out_shape[-1])
-    if len(call.shape) != 1 or weight.ndim != 2:
-        raise UnsupportedModel("acts on inputs that are not flat")
-    return [Dense(*call.weights(weight.T if is_product else weight, bias))]
+    if not call.shape or weight.ndim != 2:
+        raise UnsupportedModel("needs a batch axis, and one matrix of weights")
+    weight, bias = call.weights(weight.T if is_product else weight, bias)
+    (outputs, inputs), places = weight.shape, math.prod(call.shape[:-1])
+    if len(call.shape) == 1:
+        return [Dense(weight, bias)]
+    if places == 1:
+        return [Reshape((inputs,)), Dense(weight, bias), Reshape(call.out_shape)]
+    # One matrix at every place is a convolution that strides from one place to the next.
+    conv = Conv(weight[:, None], bias, (inputs,), (0,), (1,), 1, (outputs, places))
+    order, one = torch.arange(outputs * places, device=bias.device), bias.new_ones(())
+    back = Take(one, 0 * one, order.view(outputs, places).T.reshape(call.out_shape), (len(order),))
+    return [Reshape((1, places * inputs)), conv, back]
 
 
 def _spatial(call: Call) -> list[Layer]:

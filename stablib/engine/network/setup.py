@@ -64,8 +64,8 @@ class Setup:
         if self.network is None:
             raise TypeError(
                 "the model must be a torch.nn.Module, or one of scikit-learn's linear models or "
-                "MLPs. Trees also have radii and robust errors. Only boundary_distance and "
-                "measure_stability take other functions."
+                "MLPs. Trees also have radii and robust errors. Only boundary_distance, "
+                "measure_stability and measure_robustness take other functions."
             )
         return self.network
 
@@ -80,6 +80,18 @@ class Setup:
                 )
             return checked_labels([names.index(label) for label in y], self.x, len(names))
         return checked_labels(y, self.x, self.classifier.classes)
+
+    def predictions(self, x: Tensor) -> np.ndarray:
+        """Return the caller's model's labels, as it names them."""
+        if isinstance(self.model, Classifier):
+            return self.model.labels(x).cpu().numpy()
+        return self.model.predictions(x)
+
+    def true_labels(self, y: Any) -> np.ndarray:
+        """Check y, and return it in the terms of `predictions`."""
+        if isinstance(self.model, Classifier):
+            return self.class_numbers(y).cpu().numpy()
+        return self.model.true_labels(self.x, y)
 
     @functools.cached_property
     def _divisors(self) -> Tensor:

@@ -4,7 +4,6 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +22,7 @@ from stablib.engine.certificates.tuning.work import PER_SECOND
 from stablib.engine.network.classifier import margins, percentile, prepare
 from stablib.engine.network.isolation import isolated
 from stablib.engine.network.tracing import UnsupportedModel
+from stablib.engine.robustness import PROVEN, WRONG, measure_robustness
 from stablib.engine.schedule import CutShort, within
 from stablib.engine.stability import Stability, measure_stability, standard_error
 from stablib.progress import working
@@ -30,14 +30,7 @@ from stablib.tools.audit.case import Case
 from stablib.tools.audit.estimators import distances_of
 from stablib.tools.audit.folder import SAMPLES, replacing
 from stablib.tools.audit.models import Subject
-from stablib.tools.audit.outcomes import (
-    ATTACKED,
-    PROVEN,
-    WRONG,
-    after_attack,
-    after_proofs,
-    by_distance,
-)
+from stablib.tools.audit.outcomes import ATTACKED, by_distance, outcomes_of
 from stablib.tools.readers.samples import Samples
 from stablib.tools.readers.splits import repeats
 
@@ -51,6 +44,9 @@ __all__ = [
 ]
 
 _PROOF_WORK = 15 * PER_SECOND  # for the distances, so that a small CNN's audit takes a minute
+# Without --seconds, each kind of proof at ε gets this much work, so that an audit repeats exactly.
+_RADIUS_WORK = {"low": 12 * PER_SECOND, "default": 12 * PER_SECOND, "high": 120 * PER_SECOND}
+_TOO_LOW = "the robust error may be too low"
 _LEAST_SECONDS = 0.01  # that a step is given once the deadline has passed
 _MORE_TIME = "lower --limit, or allow more time with --seconds"
 _DOUBTS = (DoubtfulResult, CutShort)
@@ -91,11 +87,10 @@ def examine(case: Case, subject: Subject) -> Findings:
         for category in _DOUBTS:
             warnings.simplefilter("always", category)
         findings = (_examined_estimator if case.has_estimator else _examined)(case, subject)
-    told = [each for each in caught if each.category in _DOUBTS]
-    is_cut = any(each.category is CutShort and "robust" in str(each.message) for each in told)
+    doubts = [*findings.doubts, *(str(each.message) for each in caught if each.category in _DOUBTS)]
+    is_cut = any(doubt.startswith(f"{_TOO_LOW}: the time ran out") for doubt in doubts)
     if is_cut and findings.numbers["errors"].pop("robust gap", None) is not None:
         findings.missing.append("The robust gap: the time ran out during an attack (--seconds).")
-    doubts = [*findings.doubts, *(str(each.message) for each in told)]
     return replace(findings, doubts=tuple(dict.fromkeys(doubts)))
 
 
@@ -103,8 +98,8 @@ def _examined(case: Case, subject: Subject) -> Findings:
     test, model, missing = case.test, subject.model, list[str]()
     end = case.options.seconds and time.monotonic() + case.options.seconds
 
-    def left(share: float = 0.5) -> float | None:
-        """Each step may take half of the time that is left, and the last one all of it."""
+    def left(share: float = 1 / 3) -> float | None:
+        """Each step may take a third of the time that is left, and the last one all of it."""
         return end and max(_LEAST_SECONDS, share * (end - time.monotonic()))
 
     with working(f"{subject.name}: distances and certificates for {len(test.x)} samples"):
@@ -116,23 +111,32 @@ def _examined(case: Case, subject: Subject) -> Findings:
             found.moves.columns = test.columns
         if "interrupted" in (found.cut_short or ""):
             raise KeyboardInterrupt
-    with working(f"{subject.name}: attacks"):
-        outcomes = after_attack(case, model, found, left()) if case.threat else None
-        errors = _errors(case, model, found, outcomes, left(), missing)
+    with working(f"{subject.name}: errors on the training samples"):
+        train = _training_errors(case, model, left())
     gaps = {
         f"score gap, percentile {k}": np.percentile(found.samples["margin"], k) for k in (1, 5, 50)
     }
-    numbers = {"errors": errors, "margins": gaps, "norms": {}, "certified": {}}
-    doubts = tuple(f"the upper bound may be too high: {doubt}" for doubt in found.doubts)
-    findings = Findings(subject.name, found, numbers, [], missing, doubts)
-    with working(f"{subject.name}: norms and the certified error"):
+    numbers = {"errors": {}, "margins": gaps, "norms": {}, "certified": {}}
+    doubts = [f"the upper bound may be too high: {doubt}" for doubt in found.doubts]
+    findings, outcomes = Findings(subject.name, found, numbers, [], missing), None
+    with working(f"{subject.name}: margins and norms"):
         if not within(left(), lambda: _add_margin_and_norms(case, subject, findings)):
             missing.append("Some of the margins and norms: the time ran out (--seconds).")
-        if outcomes is not None:
-            with suppress(UnsupportedModel):  # the reason is the one that the distances give
-                outcomes = after_proofs(case, model, found, outcomes, left(1))
-                numbers["certified"] = _error_bracket(outcomes)
-    return replace(findings, missing=[*_absent(case, found), *missing], outcomes=outcomes)
+    if case.threat:
+        with (
+            working(f"{subject.name}: attacks and proofs at ε"),
+            allowing(_RADIUS_WORK[effort]),
+        ):
+            fates = measure_robustness(model, test.x, test.y, seconds=left(1), **case.threat)
+        if "interrupted" in (fates.cut_short or ""):
+            raise KeyboardInterrupt
+        outcomes = outcomes_of(case, fates, found)
+        numbers["certified"] = {} if fates.reason else _error_bracket(outcomes)
+        told = [*fates.doubts, *[fates.cut_short] * fates.is_unfinished]
+        doubts += [f"{_TOO_LOW}: {each}" for each in told]
+    numbers["errors"] = _error_table(case, found, outcomes, train, missing)
+    missing[:0] = _absent(case, found)
+    return replace(findings, doubts=tuple(doubts), outcomes=outcomes)
 
 
 def _examined_estimator(case: Case, subject: Subject) -> Findings:
@@ -184,21 +188,14 @@ def _absent(case: Case, found: Stability) -> list[str]:
     return [f"{what}: {why}." for what, why in reasons.items() if why]
 
 
-def _errors(
-    case: Case,
-    model: nn.Module,
-    found: Stability,
-    outcomes: pd.Series | None,
-    seconds: float | None,
-    missing: list[str],
-) -> dict[str, float]:
+def _training_errors(case: Case, model: nn.Module, seconds: float | None) -> dict[str, float]:
     train = {}
     if (part := case.train) and part.y is not None:
         classifier, x = prepare(model, part.x, threshold=case.options.threshold)
         train["clean"] = float((classifier.labels(x).cpu() != part.y).double().mean())
         if case.threat:
             train["robust"] = robust_error(model, part.x, part.y, seconds=seconds, **case.threat)
-    return _error_table(case, found, outcomes, train, missing)
+    return train
 
 
 def _error_table(

@@ -1,4 +1,4 @@
-"""The models to audit: from a factory and weights, an exported program, or the run store."""
+"""The models to audit: from a factory and weights, an exported file, or the run store."""
 
 import importlib
 import importlib.util
@@ -19,6 +19,7 @@ from stablib.engine.network.isolation import copied, isolated, seeded
 from stablib.experiments.store import open_store
 from stablib.experiments.workers import choose_device
 from stablib.tools.audit.estimators import check_options, is_estimator
+from stablib.tools.readers.onnx_files import read_onnx
 from stablib.tools.readers.options import Options
 from stablib.tools.readers.weights import archive_holds, load_weights, read_checkpoint
 from stablib.training.runs import run_from
@@ -67,6 +68,8 @@ def _load_model(source: str, options: Options) -> Subject:
         return Subject(name, model, tuple(record["sample_shape"]))
     if path.is_file() and (path.suffix == ".pt2" or archive_holds(path, "archive_format")):
         return _exported(path, choose_device(options.device))
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        return _from_onnx(path)
     if path.is_file() and path.suffix in (".pkl", ".pickle", ".joblib", ".sav"):
         raise ValueError(
             f"{path} is pickled, and could run code. If you trust it, and it holds an estimator, "
@@ -77,8 +80,8 @@ def _load_model(source: str, options: Options) -> Subject:
         read_checkpoint(path)  # a whole pickled model is refused here, with its conversion
     if path.is_file() or ":" not in source:
         raise ValueError(
-            f"--model must be FILE.py:FACTORY, MODULE:FACTORY, an existing .pt2 file or run:KEY, "
-            f"not {source!r}. A file of weights goes after --weights."
+            f"--model must be FILE.py:FACTORY, MODULE:FACTORY, an existing .pt2 or .onnx file, or "
+            f"run:KEY, not {source!r}. A file of weights goes after --weights."
         )
     note = "No weights were given, so the model has those that its factory gave it."
     return Subject(source.rpartition(":")[2], _from_factory(source), notes=[note])
@@ -147,30 +150,38 @@ def _exported(path: Path, device: torch.device) -> Subject:
     shape = tuple(sample) if all(isinstance(size, int) for size in sample) else ()
     model = program.module(check_guards=False)
     model.validate_inputs = False  # type: ignore[assignment]  # it would insist on the batch size
-    if not isinstance(batch, int) or not shape or _takes_any_batch(model, example, device):
+    if not isinstance(batch, int) or not shape:
         return Subject(path.name, model, shape)
-    note = (
-        f"{path.name} is fixed to batches of {batch}; a dynamic batch axis would allow "
-        "certificates."
-    )
-    return Subject(path.name, FixedBatch(model, batch), shape, [note])
+    x = torch.zeros(batch, *shape, dtype=example.dtype, device=device)
+    return _at_any_batch(path.name, model, model, x)
+
+
+def _from_onnx(path: Path) -> Subject:
+    model, freed, (batch, *sample) = read_onnx(path)
+    if not (batch and all(sample)):
+        return Subject(path.name, freed.eval(), tuple(sample) if all(sample) else ())
+    dtype = next((t.dtype for t in model.state_dict().values() if t.is_floating_point()), None)
+    x = torch.zeros(batch, *sample, dtype=dtype)
+    return _at_any_batch(path.name, model.eval(), freed.eval(), x)
+
+
+@isolated
+def _at_any_batch(name: str, model: nn.Module, freed: nn.Module, example: Tensor) -> Subject:
+    """Most graphs that were exported at one batch size never use that size."""
+    size, *shape = example.shape
+    fixed, x = FixedBatch(model, size), example.new_empty(2 * size + 1, *shape).uniform_()
+    with suppress(RuntimeError):
+        found, expected = freed(x), fixed(x)
+        if found.shape == expected.shape and torch.allclose(found, expected, 1e-3, 1e-4):
+            return Subject(name, freed, tuple(shape))
+    note = f"{name} is fixed to batches of {size}; a dynamic batch axis would allow certificates."
+    return Subject(name, fixed, tuple(shape), [note])
 
 
 def _names_a_gpu(path: Path) -> bool:
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return any(b'"cuda"' in archive.read(n) for n in archive.namelist() if n.endswith(".json"))
     return False
-
-
-@isolated
-def _takes_any_batch(model: nn.Module, example: Tensor, device: torch.device) -> bool:
-    """Most graphs that were exported at one batch size never use that size."""
-    size, *shape = example.shape
-    x = torch.rand(2 * size + 1, *shape, dtype=example.dtype, device=device)
-    try:
-        return torch.allclose(model(x)[:size], model(x[:size]), rtol=1e-3, atol=1e-4)
-    except RuntimeError:
-        return False
 
 
 class FixedBatch(nn.Module):

@@ -4,9 +4,10 @@ import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
 from stablib.engine.network.inputs import box_in_words
+from stablib.engine.robustness import PROVEN, WRONG
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.findings import Findings
-from stablib.tools.audit.outcomes import ATTACKED, PROVEN, UNTRIED, WRONG
+from stablib.tools.audit.outcomes import ATTACKED, UNTRIED
 
 __all__ = ["answer", "down", "on_the_norms", "proven", "reservations", "up", "witnessed"]
 

@@ -7,9 +7,10 @@ from decimal import ROUND_CEILING, Context, Decimal
 import numpy as np
 import pandas as pd
 
+from stablib.engine.robustness import PROVEN, UNDECIDED, WRONG
 from stablib.tools.audit.case import Case
 from stablib.tools.audit.findings import Findings, per_class, sample_table, side_by_side
-from stablib.tools.audit.outcomes import ATTACKED, PROVEN, UNDECIDED, UNTRIED, WRONG
+from stablib.tools.audit.outcomes import ATTACKED, UNTRIED
 from stablib.tools.audit.summary import down, up
 
 __all__ = ["changes", "classes", "distances", "nearest_samples", "norms", "outcomes"]

@@ -1,7 +1,6 @@
 """`compare`: from variants and data to stored runs and their measurements."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
@@ -16,8 +15,7 @@ from torch.utils.data import DataLoader
 
 from stablib.bounds.norms import model_norms
 from stablib.engine.attacks.efforts import EFFORTS
-from stablib.engine.attacks.within_radius import DoubtfulResult, Threat, robust_error
-from stablib.engine.certificates.error import certified_error
+from stablib.engine.attacks.threat import Threat
 from stablib.engine.certificates.lipschitz import lipschitz_bound
 from stablib.engine.certificates.radius import check_method
 from stablib.engine.files import digest
@@ -32,7 +30,8 @@ from stablib.engine.network.isolation import seeded
 from stablib.engine.network.tracing import UnsupportedModel
 from stablib.engine.network.units import checked_units
 from stablib.engine.progress import say
-from stablib.engine.schedule import CutShort, check_seconds
+from stablib.engine.robustness import measure_robustness
+from stablib.engine.schedule import check_seconds
 from stablib.engine.stability import measure_stability
 from stablib.experiments.dispatch import device_of, perform_all
 from stablib.experiments.fingerprint import fingerprint
@@ -186,23 +185,23 @@ def bracket_with(
     setting.setdefault("scale", 1)  # `compare` has asked already, of more rows than these
     if threat and seconds:
         setting["seconds"] = seconds / 2
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        found = measure_stability(model, x, **setting)
-        row: dict[str, Any] = {"lower": found.lower, "upper": found.upper}
-        if threat:
-            given = {"epsilon": threat[0], "norm": threat[1], "seconds": seconds and seconds / 4}
-            given |= {"box": threat[2] if threat[2:] else setting["box"], "scale": setting["scale"]}
-            row |= {"robust_error": robust_error(model, x, y, **given), "certified_error": 1.0}
-            with suppress(UnsupportedModel):
-                effort = setting.get("effort", "default")
-                row["certified_error"] = certified_error(model, x, y, effort=effort, **given)
+    found = measure_stability(model, x, **setting)
+    row: dict[str, Any] = {"lower": found.lower, "upper": found.upper}
+    remarks = [*found.doubts, found.note, found.reason and f"not certified: {found.reason}"]
+    if threat:
+        given = {key: value for key, value in setting.items() if key not in ("norm", "method")}
+        given |= {"box": threat[2]} if threat[2:] else {}
+        errors = measure_robustness(model, x, y, epsilon=threat[0], norm=threat[1], **given)
+        row |= {"robust_error": errors.lower, "certified_error": errors.upper}
+        if not (errors.reason or errors.samples["tried"].all()):
+            remarks.append("the certified error may be far too high: some rows got no proof")
+        told = [*errors.doubts, *[errors.cut_short] * errors.is_unfinished]
+        remarks += [f"the robust error may be too low: {each}" for each in told]
     row |= {f"{name}_accuracy": accuracy(model, split) for name, split in data.splits.items()}
     with suppress(UnsupportedModel, ZeroDivisionError):
         gap = float(found.samples["margin"].mean())
         row["co_stability"] = gap / lipschitz_bound(model, x.shape[1:])
         row["log10_norm_product"] = model_norms(model, x).log_product() / math.log(10)
-    remarks = [*found.doubts, found.note, found.reason and f"not certified: {found.reason}"]
-    remarks += [str(each.message) for each in caught if each.category in (DoubtfulResult, CutShort)]
     if found.search and found.search.is_unfinished:
         remarks.append(UNFINISHED)
     if found.not_found:

@@ -54,10 +54,7 @@ def load_without_code(path: Path) -> Any:
     with path.open("rb") as file:
         start = file.read(2)
     if path.suffix.lower() == ".onnx":
-        raise ValueError(
-            f"{path} is an ONNX file, and the audit needs a PyTorch model for its gradients. Pass "
-            "the model's code and weights, or save it with torch.export.save as a .pt2 file."
-        )
+        raise ValueError(f"{path} holds a whole ONNX model. Pass it as --model, without --weights.")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)

@@ -98,7 +98,7 @@ class Arbitrary:
     def at_input(self, g, room):
         return 10 * self.uniform(self.chance.choice([g, g[:, :, :1]]))
 
-    def slopes(self, region):
+    def slopes(self, i, region):
         return self.uniform(region.z[:, None]), self.uniform(region.z[:, None])
 
 
@@ -204,7 +204,7 @@ def test_one_extreme_number_among_plain_ones_proves_nothing_false(place, number)
         def at_layer(self, i, region, c):
             return chosen("b", 0, c), chosen("μ", 1, c)
 
-        def slopes(self, region):
+        def slopes(self, i, region):
             return chosen("slope", 1, region.z[:, None]), torch.ones_like(region.z[:, None])
 
     for case in ((0, -1, 0.5, None), (1, 1, -0.5, None), (1, 1, -0.5, (-0.7, math.inf))):

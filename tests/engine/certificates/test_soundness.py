@@ -57,7 +57,7 @@ def check_ball(seed, box, scale, smooth=False):
 def no_attack(monkeypatch):
     """It would settle the rows that an unsound proof passes."""
     monkeypatch.setattr(
-        "stablib.engine.certificates.error._Safety._survives", lambda _, rows: rows >= 0
+        "stablib.engine.certificates.error.Safety._survives", lambda _, rows: rows >= 0
     )
 
 

@@ -256,3 +256,27 @@ def test_long_work_says_what_it_is_doing(monkeypatch, capfd):
     measure_stability(relu_net((64, 64, 64, 3)), torch.rand(600, 64))
     lines = capfd.readouterr().err
     assert re.search(r"the local bound had reached [1-9]\d* of 600 rows, about \d+ s more", lines)
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (4, 3), (2, 2, 3)])
+@pytest.mark.parametrize("by_product", [False, True])
+def test_a_dense_layer_may_act_along_the_last_of_several_axes(shape, by_product):
+    def forward(self, x):
+        z = x @ self.first.weight.T + self.first.bias if by_product else self.first(x)
+        return self.last(z.relu().flatten(1))
+
+    torch.manual_seed(0)
+    places, x = math.prod(shape[:-1]), torch.randn(5, *shape).double()
+    first, last = nn.Linear(3, 4), nn.Linear(4 * places, 3)
+    model = Forward(forward, first=first, last=last).double()
+    flat = nn.Sequential(nn.Flatten(), nn.Linear(3 * places, 4 * places), nn.ReLU(), last).double()
+    flat[1].weight.data = torch.block_diag(*[first.weight.data] * places)
+    flat[1].bias.data = first.bias.data.repeat(places)
+    setting = {"epsilon": 0.1, "box": None, "scale": 1}
+    ours, theirs = (
+        stablib.certified_margins(each, x, model(x).argmax(1), **setting) for each in (model, flat)
+    )
+    assert torch.allclose(ours, theirs, atol=1e-3)
+    for norm in ("l2", "linf"):
+        found = stablib.measure_stability(model, x, norm=norm, scale=1)
+        assert not found.reason and 0.5 * found.upper < found.lower <= found.upper

@@ -12,11 +12,10 @@ from helpers import browser, lin
 from pytest import approx
 
 from stablib.cli import main
-from stablib.engine.schedule import CutShort
 from stablib.tools.audit.case import open_case
 from stablib.tools.audit.findings import examine, write_samples
 from stablib.tools.audit.origin import command
-from stablib.tools.audit.outcomes import PROVEN, UNTRIED, after_proofs
+from stablib.tools.audit.outcomes import UNTRIED
 from stablib.tools.audit.summary import answer, proven, witnessed
 from stablib.tools.readers.options import Options, read_options
 
@@ -115,12 +114,12 @@ def test_the_command_on_the_page_repeats_the_audit(monkeypatch):
 
 
 def test_samples_that_there_was_no_time_to_prove_are_counted(files, monkeypatch):
-    monkeypatch.setattr("stablib.tools.audit.outcomes.affordable_rows", lambda *_: 1)
+    monkeypatch.setattr("stablib.tools.audit.findings._RADIUS_WORK", {"default": 1})
     torch.save(lin().state_dict(), "good.pt")
     given = {"model": "my net.py:line", "weights": "good.pt", "data": "données.npz"}
     case = open_case(read_options(given | {"epsilon": 0.5}))
     findings, far = examine(case, case.subjects[0]), np.abs(files[:, 0])
-    untried = ((far > 0.5) & (far < 0.5 * 2**0.5)).sum() - 2  # the l2 radius proves the others
+    untried = ((far > 0.5) & (far < 0.5 * 2**0.5)).sum() - 1  # the l2 radius proves the others
     assert untried > 0 and f"counts {untried} samples" in " ".join(proven(case, findings))
     low, high = 5 * ((far > 0.5).sum() - untried), 5 * (far > 0.5).sum()
     assert answer(case, findings).endswith(f"lies between {low}% and {high}%.")
@@ -187,19 +186,19 @@ def test_units_by_column_name_and_a_limit_in_seconds(files):
         audited(scale="age=1")
 
 
-def test_samples_that_the_deadline_left_are_not_called_undecided(files):
+def test_samples_that_the_deadline_left_are_not_called_undecided(files, monkeypatch):
     Path("deep.py").write_text(
         "from torch import nn\n"
         "def net(): return nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2))\n"
     )
     given = {"model": "deep.py:net", "data": "données.npz", "no_labels": True, "epsilon": 0.3}
     case = open_case(read_options(given))
-    found = examine(case, case.subjects[0]).stability
-    untried = pd.Series([UNTRIED] * 20)
-    with pytest.warns(CutShort):
-        outcomes = after_proofs(case, case.subjects[0].model, found, untried, seconds=1e-9)
-    assert UNTRIED in set(outcomes) <= {UNTRIED, PROVEN}
-    assert UNTRIED not in set(after_proofs(case, case.subjects[0].model, found, untried, None))
+    assert UNTRIED not in set(examine(case, case.subjects[0]).outcomes)
+    monkeypatch.setattr("stablib.tools.audit.findings._LEAST_SECONDS", 1e-9)
+    case = open_case(read_options(given | {"seconds": 1e-9}))
+    hurried = examine(case, case.subjects[0])
+    assert UNTRIED in set(hurried.outcomes) and "undecided" not in set(hurried.outcomes)
+    assert any(doubt.startswith("the robust error may be too low") for doubt in hurried.doubts)
 
 
 def test_the_gaps_leave_out_samples_that_were_trained_on(files):

@@ -472,7 +472,7 @@ def test_a_flag_chooses_between_two_sets_of_weights(trained):
 
 def test_models_that_cannot_be_loaded_get_the_real_cause(trained):
     Path("model.onnx").write_bytes(b"\x08\x07\x12\x07pytorch")
-    with pytest.raises(ValueError, match=r"ONNX.*torch\.export"):
+    with pytest.raises(ValueError, match="not a whole ONNX model"):
         case(model="model.onnx")
     if not torch.cuda.is_available():
         torch.export.save(torch.export.export(trained, (X,)), "m.pt2")

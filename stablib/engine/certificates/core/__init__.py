@@ -11,6 +11,7 @@ One thing is taken on trust: that tuning works on a proof through its methods, a
 of its fields. Nothing here imports `stablib.engine.certificates.tuning`.
 
     guard       the check that tuning only reads
+    curves      how far a curved activation can rise above a line
     sectors     what one activation can do within limits on its input
     backward    a linear function of the scores, carried back to the input
     matrices    eigenvalue bounds that a Cholesky factorisation confirms

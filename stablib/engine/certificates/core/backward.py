@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stablib.engine.certificates.core.sectors import derivative
+from stablib.engine.certificates.core.curves import derivative
 from stablib.engine.network.graph import Graph
 from stablib.engine.network.inputs import Box
 from stablib.engine.network.layers import Activation, Units, transposed

@@ -56,26 +56,25 @@ class CaseProof:
         """Whether no rival of each point can gain as much as its lead."""
         return (~self.given_up).index_fill(0, self.point[self.is_open], False)
 
-    def attempt(self, proposer: Proposer) -> tuple[Tensor, dict[int, Tensor]]:
-        """Bound every case, and keep the bound if it is better. Also returns each neuron's term."""
+    def attempt(self, proposer: Proposer) -> tuple[Tensor, dict[int, Tensor], Tensor]:
+        """Bound every case, and keep the bound if it is better.
+
+        Also returns each neuron's term of that bound, and its slopes over the input.
+        """
         points, terms = self.crown.points, {}
 
         def relax(i: int, c: Tensor) -> Tensor:
             region = self.regions[i]
             own = region.undecided(c)
             b = region.moderated(own, ask(proposer, i, own))
-            with torch.no_grad():
-                middle = (region.wedges.near + region.wedges.far) / 2
-                is_ruled_out = self.sides[i] * (middle - region.bend) < 0
-                t, y = region.wedges.worst(own, b, allowed=~is_ruled_out)
-            terms[i] = own * y - b * t
+            terms[i] = region.excess(own, b, self.sides[i])
             return region.onwards(c, b)
 
         g = points.carried_back(points.output, self.rows, relax)
         at_input = greatest(g, self.crown.low[self.point], self.crown.high[self.point])
         total = sum((term.sum(2) for term in terms.values()), at_input)[:, 0]
         self.rise = self.rise.fmin(total.detach().where(total.isfinite(), torch.inf))
-        return total, terms
+        return total, terms, g[:, 0]
 
     def split(self, neuron: Tensor, give_up: Tensor) -> Tensor:
         """Give up on some points, and halve each open case of the others at one neuron's bend.

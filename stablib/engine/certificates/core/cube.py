@@ -29,7 +29,7 @@ class Proposer(Protocol):
     def to_narrow(self, i: int, value: int, spread: Tensor) -> Tensor | None:
         """Return the inputs of activation i to narrow, (points, k), given their sectors' widths."""
 
-    def slopes(self, region: Region) -> tuple[Tensor, Tensor]:
+    def slopes(self, i: int, region: Region) -> tuple[Tensor, Tensor]:
         """Return those of the line above and the line below, (points, 1, undecided)."""
 
 
@@ -61,7 +61,7 @@ class Crown:
             if index is not None:
                 ranges[s] = crown._narrowed(s, index, *ranges[s])
             region = crown.regions[i] = Region.of(layer, z, *ranges[s])
-            crown.lines[i] = _lines(region, *ask(proposer.slopes, region))
+            crown.lines[i] = _lines(region, *ask(proposer.slopes, i, region))
             ranges.append(Wedges.of(layer, z, *ranges[s]).extremes())
         return crown
 
@@ -78,7 +78,7 @@ class Crown:
             """A positive coefficient takes the line above, and a negative one the line below."""
             (slope, tilt, offset, lift), size = self.lines[i], c.abs()
             offsets.append((c @ offset[:, :, None] + size @ lift[:, :, None])[:, :, 0])
-            return size.mul_(tilt[:, None]).addcmul_(c, slope[:, None])
+            return (c * slope[:, None]).addcmul_(size, tilt[:, None])
 
         g = self.points.carried_back(value, rows, relax)
         return sum(offsets, greatest(g, self.low, self.high))
@@ -129,20 +129,23 @@ def greatest(g: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 def line_height(region: Region, sign: int, slopes: Tensor) -> Tensor:
     """Return how far a line must move up (sign 1) or down (sign -1) to clear the curve."""
-    t, y = region.wedges.worst(torch.full_like(slopes, sign), sign * slopes)
-    return sign * (y - slopes * t)
+    return region.excess(torch.full_like(slopes, sign), sign * slopes)
+
+
+def lines_of(upper: Tensor, lower: Tensor, above: Tensor, below: Tensor) -> Lines:
+    """Take the two slopes, and how far one line lies above the point and the other below."""
+    return (upper + lower) / 2, (upper - lower) / 2, (above - below) / 2, (above + below) / 2
 
 
 def _lines(region: Region, upper: Tensor, lower: Tensor) -> Lines:
     upper, lower = (each.clamp(*region.layer.slopes) for each in (upper, lower))
-    above, below = line_height(region, 1, upper), line_height(region, -1, lower)
+    own = lines_of(upper, lower, line_height(region, 1, upper), line_height(region, -1, lower))
     zero = torch.zeros_like(region.slope)
-
-    def placed(decided: Tensor, undecided: Tensor) -> Tensor:
-        return decided.scatter(1, region.index, undecided[:, 0])
-
-    slope, tilt = placed(region.slope, (upper + lower) / 2), placed(zero, (upper - lower) / 2)
-    return slope, tilt, placed(zero, (above - below) / 2), placed(zero, (above + below) / 2)
+    slope, tilt, offset, lift = (
+        decided.scatter(1, region.index, undecided[:, 0])
+        for decided, undecided in zip((region.slope, zero, zero, zero), own, strict=True)
+    )
+    return slope, tilt, offset, lift
 
 
 def _intervals(layer: Layer, ranges: list[_Range], shapes: list[torch.Size]) -> _Range:

@@ -74,7 +74,7 @@ class Relaxation:
         """Each one's input, U, L, and whether it really is undecided: all (points, 1, neurons)."""
         assert all(region.layer == RELU for region in self.regions.values())
         layers = [
-            (r.z, r.z + r.wedges.far.amax(0), -r.z - r.wedges.far.amin(0), r.spread != 0)
+            (r.z, r.z + r.wedges.limits[1], -r.z - r.wedges.limits[0], r.spread != 0)
             for r in self.regions.values()
         ]
         z, top, bottom, undecided = (torch.cat(t, 1)[:, None] for t in zip(*layers, strict=True))

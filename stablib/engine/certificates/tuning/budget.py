@@ -43,6 +43,10 @@ def allowing(work: float) -> Iterator[None]:
         _ALLOWANCE.reset(token)
 
 
+def allowance() -> float:
+    return _ALLOWANCE.get()
+
+
 @dataclass(frozen=True)
 class LocalPlan:
     ball: float | None  # the work on each row's l2 ball; None if it is left out

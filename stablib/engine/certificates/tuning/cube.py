@@ -1,14 +1,15 @@
-"""Proposals for CROWN: its slopes, the ranges to narrow, and the radii to try."""
+"""Proposals for CROWN: the ranges to narrow, and the radii to try."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from stablib.engine.certificates.core.backward import Points
-from stablib.engine.certificates.core.cube import CubeProof, line_height
-from stablib.engine.certificates.core.sectors import Region, derivative
+from stablib.engine.certificates.core.cube import CubeProof
+from stablib.engine.certificates.core.sectors import Region
+from stablib.engine.certificates.tuning.lines import slope_choices
 from stablib.engine.certificates.tuning.work import row_costs
 from stablib.engine.network.layers import Activation, Conv, Dense
 
@@ -30,6 +31,7 @@ class LineChoices:
 
     points: Points
     budget: float = math.inf
+    tuned: dict[int, Tensor] = field(default_factory=dict)  # from `tuned_slopes`
 
     def to_narrow(self, i: int, value: int, spread: Tensor) -> Tensor | None:
         earlier = self.points.graph.layers[: i - 1]
@@ -43,20 +45,11 @@ class LineChoices:
         self.budget -= cost
         return spread.topk(count).indices
 
-    def slopes(self, region: Region) -> tuple[Tensor, Tensor]:
-        return slope_choices(region)
-
-
-def slope_choices(region: Region) -> tuple[Tensor, Tensor]:
-    """Choose for the line above and the one below: the chord or the middle's tangent, if closer."""
-    middle = (region.wedges.far.amin(0) + region.wedges.far.amax(0)) / 2
-    tangent = derivative(region.layer, region.z + middle)[:, None]
-    slopes = torch.cat([region.chord(), tangent], 1)
-    chosen = []
-    for sign in (1, -1):
-        heights = line_height(region, sign, slopes) + sign * slopes * middle[:, None]
-        chosen.append(slopes[:, :1].where(heights[:, :1] <= heights[:, 1:], tangent))
-    return chosen[0], chosen[1]
+    def slopes(self, i: int, region: Region) -> tuple[Tensor, Tensor]:
+        if i not in self.tuned:
+            return slope_choices(region)
+        upper, lower = (region.undecided(each[:, None]).to(region.z) for each in self.tuned[i])
+        return upper, lower
 
 
 def search(proof: CubeProof) -> None:

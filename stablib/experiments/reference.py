@@ -9,7 +9,7 @@ from torch import nn
 from stablib.experiments.store import chosen_folder
 from stablib.training.data import Split, load_data, needs_download
 
-__all__ = ["network", "test_images", "unavailable"]
+__all__ = ["hard_rows", "network", "test_images", "unavailable"]
 
 VARIABLE = "STABLIB_REFERENCE"
 
@@ -26,6 +26,11 @@ def unavailable() -> str | None:
 def network(name: str) -> nn.Module:
     """Load a reference network by its name."""
     return runpy.run_path(str(_loader()))["load"](name)
+
+
+def hard_rows() -> list[int]:
+    """Return the test images that mnist_cnn_hard gets wrong within 0.3, though attacks miss it."""
+    return runpy.run_path(str(_loader()))["HARD_ROWS"]
 
 
 def test_images(name: str, count: int | None = None) -> Split:

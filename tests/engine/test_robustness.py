@@ -1,8 +1,5 @@
 """An outcome for every row, at one radius."""
 
-import os
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -122,7 +119,7 @@ def test_open_cases_lead_to_a_point_that_no_gradient_does():
 @pytest.mark.slow
 @pytest.mark.skipif(bool(reference.unavailable()), reason=reference.unavailable() or "")
 def test_most_of_the_rows_that_attacks_miss_are_broken():
-    rows = runpy.run_path(Path(os.environ[reference.VARIABLE], "reference_nets.py"))["HARD_ROWS"]
+    rows = reference.hard_rows()
     model, test = reference.network("mnist_cnn_hard"), reference.test_images("mnist_cnn_hard")
     found = measure_robustness(model, test.x[rows], test.y[rows], epsilon=0.3)
     assert found.counts["broken"] >= 12 and found.counts["proven"] == 0

@@ -20,7 +20,6 @@ from stablib.engine.network.inputs import clipped
 
 # A descent.
 FADING, _BLURRED = 0.04, 0.75  # the softness falls to the first share over the second of the steps
-GROWTH = 2.0  # the most that the pull changes in a step, or a flat stretch would fling it away
 _FORGETTING = 0.3  # the least weight of a new normal, since one from blurrier slopes must fade
 # Further starts.
 STRAIGHT = 0.25  # with distances this near their linear estimates, no optional start is tried
@@ -176,8 +175,9 @@ class Search(Crossing):
         instead of hopping across it. `reach` holds a first guess of the distance to each of the
         `classes`; both are (rows, rivals).
         """
+        growth = self.effort.growth
         owner = torch.arange(len(x), device=x.device).repeat_interleave(classes.shape[1])
-        pull = reach.amin(1, keepdim=True).nan_to_num_(posinf=0)[owner] / GROWTH
+        pull = reach.amin(1, keepdim=True).nan_to_num_(posinf=0)[owner] / growth
         targets, reach = classes.flatten(), reach.flatten()
         points, average, step = start, x, 0
         total = sum(steps for *_, steps in self.effort.stages)
@@ -201,7 +201,7 @@ class Search(Crossing):
                 needed = pull_needed(
                     origin, points, gap, normal, box=self.box, guess=pull, direction=direction
                 )
-                pull = needed.clamp(pull / GROWTH, pull * GROWTH)
+                pull = needed.clamp(pull / growth, pull * growth)
                 points = pulled(origin, pull, normal if direction is None else direction, self.box)
                 step += 1
             reach = self._distances(points, origin) * (needed / pull).sqrt()[:, 0]

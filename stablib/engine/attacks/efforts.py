@@ -18,6 +18,7 @@ class Effort:
     optional: tuple[Start, ...] = ()  # tried on some rows, and on the rest if they paid there
     walk: int = 0  # further steps, where a step or the l-infinity ball makes projections jitter
     scatter: int = 0  # random points around each row, where there are few enough features
+    growth: float = 2  # of the pull in a step, at most, or a flat stretch would fling it away
     nudges: int = 32  # estimate the gradients' lengths to about an eighth, for the shortlist
 
 
@@ -25,8 +26,10 @@ STARTS: tuple[Start, ...] = (
     *((0.3, 2), (0.15, 6), (0, 2), (1, 2), (0, 0), (0.3, 0)),
     *((0, 6), (0.5, 6), (0.15, 0), (0, 1), (0.15, 2), (0, 4)),
 )
-# For a start that is made because the first descent fell short.
-PATIENT = Effort(((7, math.inf, 4), (3, 0.3, 9), (1, 0, 14)), shortlist=16)
+# For a start that is made because the first descent fell short. A pull that doubles would carry it
+# past the near boundaries of a network whose neurons are mostly inactive.
+_GENTLE = 1.25
+PATIENT = Effort(((7, math.inf, 4), (3, 0.3, 9), (1, 0, 14)), shortlist=16, growth=_GENTLE)
 # For a first witness on every row, from a dozen passes.
 ROUGH = Effort(((1, 0, 3),), shortlist=1, retries=(), softness=0, nudges=0)
 EFFORTS = {
@@ -40,7 +43,13 @@ EFFORTS = {
         scatter=256,
     ),
     "high": Effort(
-        ((9, math.inf, 4), (3, 0.15, 9), (1, 0, 19)), 64, len(STARTS), walk=400, scatter=2048
+        ((9, math.inf, 4), (3, 0.15, 9), (1, 0, 19)),
+        64,
+        len(STARTS),
+        softness=0.2,
+        walk=400,
+        scatter=2048,
+        growth=_GENTLE,
     ),
 }
 # Other models bend more between a sample and the boundary than a shallow MLP does.

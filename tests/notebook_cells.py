@@ -24,7 +24,8 @@ def run_cells(step, cells="study", /, **parameters):
     if cells == "experiment":
         rest = listing
     elif cells == "study":
-        rest = [c for c in rest[rest.index(listing[0]) :] if "folded" not in c.metadata.tags]
+        rest = rest[rest.index(listing[0]) :]
+        rest = [cell for cell in rest if not {"folded", "answer"} & set(cell.metadata.tags)]
     claims, names = [], {"__name__": "__main__"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plots, "display", lambda *_, **__: None)

@@ -6,7 +6,10 @@ import pkgutil
 import re
 from pathlib import Path
 
+import nbformat
+
 import stablib
+from stablib.display.execution import notebook_path
 from stablib.lab import PUBLISHED
 from stablib.lab.claims import read_claims
 
@@ -61,7 +64,9 @@ def reference():
 
 
 def readme():
-    """The README, with the table of findings that the published tables give."""
+    """The README, with the first sentences of the findings, and their main claims."""
+    cells = nbformat.read(notebook_path("00"), 4).cells
+    answer = next(cell.source for cell in cells if "conclusion" in cell.metadata.get("tags", []))
     rows = [["Claim", "Ours [interval]", "Verdict"], ["---"] * 3]
     for row in read_claims(PUBLISHED).query("role == 'primary'").itertuples():
         rows.append(
@@ -69,7 +74,8 @@ def readme():
         )
     lines = [" | ".join(["", *row, ""]).strip() for row in rows]
     before, _, rest = README.read_text("utf-8").partition("<!-- findings -->\n")
-    return "\n".join([f"{before}<!-- findings -->", *lines, rest[rest.index("<!-- end -->") :]])
+    parts = [f"{before}<!-- findings -->", answer, "", *lines, rest[rest.index("<!-- end -->") :]]
+    return "\n".join(parts)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from stablib.display.exports import slug
 from stablib.progress import without_progress
 
 CELLS = files("stablib.display").joinpath("templates/cells.html.j2").read_text("utf-8")
-_SYMBOLS = files("stablib.display").joinpath("templates/symbols.md").read_text("utf-8")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,6 @@ class Body:
     markup: str
     headings: list[Heading]
     has_code: bool
-    prose: str = ""  # as Markdown
 
 
 def rendered(
@@ -84,8 +82,7 @@ def rendered(
                 output.metadata["caption"] = place | words
     exporter = HTMLExporter(template_name="basic", raw_template=CELLS, exclude_input=not code)
     exporter.exclude_input_prompt = exporter.exclude_output_prompt = True
-    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    return Body(exporter.from_notebook_node(notebook)[0], headings, code, prose)
+    return Body(exporter.from_notebook_node(notebook)[0], headings, code)
 
 
 def our_metadata(notebook: Any) -> list[dict[str, Any]]:
@@ -102,22 +99,6 @@ def _linked(source: str, links: Mapping[str, str]) -> str:
 
     mention = r"[Nn]otebooks? \d+\b((,| and| to) \d+\b)*"
     return re.sub(mention, lambda words: re.sub(r"\d+", link, words[0]), source)
-
-
-def symbols_in(prose: str) -> str:
-    """Return the table of symbols, cut to those that this Markdown uses; empty if there is none."""
-    formulas = " ".join(re.findall(r"\$+([^$]+)\$", prose))
-
-    def is_used(row: str) -> bool:
-        names = row.split("|")[1].strip()
-        symbols = (re.escape(symbol) for symbol in re.findall(r"\$(.+?)\$", names))
-        return names in prose or any(
-            re.search(rf"(?<![\w\\{{]){s}(?![a-z])", formulas) for s in symbols
-        )
-
-    head, rule, *rows = _SYMBOLS.splitlines()
-    used = [row for row in rows if is_used(row)]
-    return "\n".join([head, rule, *used]) if used else ""
 
 
 def markdown_to_html(source: str, heading: Callable[..., str] | None = None) -> str:

@@ -6,12 +6,10 @@ from typing import Any
 import jinja2
 from pygments.formatters import HtmlFormatter
 
-from stablib.display.notebooks import markdown_to_html, rendered, symbols_in
+from stablib.display.notebooks import rendered
 from stablib.engine.files import write_atomically
 
 PAGES = jinja2.Environment(loader=jinja2.PackageLoader("stablib.display"), autoescape=True)
-PAGES.filters["markdown"] = markdown_to_html
-PAGES.filters["symbols"] = symbols_in
 
 
 def write_page(path: Path, notebook: Any, title: str, code: bool = True, **context: Any) -> None:

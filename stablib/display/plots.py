@@ -70,6 +70,7 @@ COLOURS = {
 }
 VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth", "n", "rate"}
 VARIABLES |= {"rule", "dataset"}
+_PHONE_LETTERS = 42  # that fit across a table, on a screen of 390 pixels
 
 
 def use_theme() -> None:
@@ -139,7 +140,7 @@ def columns(
 
 
 def show(figure: Figure, title: str, note: str) -> None:
-    """Display a figure, and below it the question that it answers, its data, scale and seeds."""
+    """Display a figure, and below it what it shows, its data, scale and seeds."""
     finish(figure)
     content, metadata = as_output(figure, title, note)
     if path := exports.free_path(exports.slug(title), ".pdf"):
@@ -226,7 +227,13 @@ def tabulate(table: pd.DataFrame, form: str = ".4g", name: str | None = None) ->
     options = {"index": False, "float_format": lambda v: digits(v, form), "na_rep": "undefined"}
     table = table.rename_axis(columns=None)  # a pivot's name would head an empty column
     with pd.option_context("display.max_colwidth", None):
-        markup, text = table.to_html(border=0, **options), table.to_string(**options)
+        text = table.to_string(**options)
+    cells = table.astype(object).map(lambda v: digits(v, form) if isinstance(v, float) else v)
+    header, rows = list(map(str, table)), cells.where(table.notna(), "undefined").map(str).values
+    longest = [
+        max(map(len, [*name.split(), *each])) for name, each in zip(header, rows.T, strict=True)
+    ]
+    markup = _macros().numbers(header, rows, sum(longest) + 3 * len(header) > _PHONE_LETTERS)
     if path := exports.free_path(exports.slug(name or " ".join(map(str, table))), ".csv"):
         exports.write_csv(path, pd.DataFrame(table.attrs.get("numbers", table)))
     metadata = {"stablib": {"file": path.name}} if path else {}
@@ -273,21 +280,21 @@ def over_seeds(
 
 def verdict(claim: dict[str, Any]) -> None:
     """Display a claim's verdict, and record the claim in the notebook."""
-    content = {"text/html": _claims_template().one(claim), "text/plain": _in_a_line(claim)}
+    content = {"text/html": _macros().one(claim), "text/plain": _in_a_line(claim)}
     display(content, raw=True, metadata={"stablib": {"claim": claim}})
 
 
 def verdicts(claims: pd.DataFrame, brief: bool = False) -> None:
     """Display a table of recorded claims. Unless it is `brief`, each effect is defined too."""
     rows = claims.to_dict("records")
-    markup, text = _claims_template().table(rows, brief), "\n".join(map(_in_a_line, rows))
+    markup, text = _macros().table(rows, brief), "\n".join(map(_in_a_line, rows))
     display({"text/html": markup, "text/plain": text}, raw=True)
 
 
 @functools.cache
-def _claims_template() -> Any:
+def _macros() -> Any:
     pages = jinja2.Environment(loader=jinja2.PackageLoader("stablib.display"), autoescape=True)
-    return pages.get_template("claims.html").module
+    return pages.get_template("outputs.html").module
 
 
 def _in_a_line(claim: dict[str, Any]) -> str:

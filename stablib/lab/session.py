@@ -129,9 +129,13 @@ class Lab:
         plots.origin(f"{name}: {'read from the published tables' if is_read else 'computed here'}.")
         return tables.finished(table, name)
 
-    def scale(self, table: pd.DataFrame) -> str:
-        """Return the data, sizes and seeds behind a table, for the caption of its figure."""
-        return tables.describe_scale(table) + "; a rehearsal" * self.settings.rehearsal
+    def scale(self, table: pd.DataFrame, averaged: bool = False) -> str:
+        """Return the data, sizes and seeds behind a table, for the caption of its figure.
+
+        `averaged` adds that a curve is a mean with its deviation, if there are several seeds.
+        """
+        means = "; mean ± deviation over seeds" * (averaged and table["seed"].nunique() > 1)
+        return tables.describe_scale(table) + means + "; a rehearsal" * self.settings.rehearsal
 
     def claim(
         self,

@@ -1,6 +1,5 @@
 """An outcome for every row, at one radius."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

@@ -44,7 +44,7 @@ def test_a_conclusions_numbers_are_in_its_outputs(path):
 def test_the_readme_has_the_published_findings():
     text = README.read_text("utf-8")
     assert text == readme(), "run `make reference`"
-    findings = text[text.index("## Findings") : text.index("## Speed")]
+    findings = text[text.index("<!-- findings") : text.index("## What it needs")]
     assert not unfounded(findings, outputs_of(*PATHS))
     assert unfounded(f"{findings} 19.5 [19.2, 19.8] and 12.345", outputs_of(*PATHS)) == {
         "19.5 [19.2, 19.8]",

@@ -19,6 +19,9 @@ CLIPPED = """() => [...document.querySelectorAll('body *')].filter(e => {
         if (getComputedStyle(p).overflowX == 'auto') return false;
     return true;
 }).map(e => e.outerHTML.slice(0, 80))"""
+# Tables and formulas that a reader would have to scroll.
+CUT = """() => [...document.querySelectorAll('.output_html, .wide')]
+    .filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText.slice(0, 60))"""
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +54,8 @@ def test_links_lead_somewhere_and_nothing_is_fetched_or_clipped(report, browser)
         for width in (1280, 375):
             tab.set_viewport_size({"width": width, "height": 800})
             assert tab.evaluate(CLIPPED) == [], (page, width)
+        tab.set_viewport_size({"width": 390, "height": 800})
+        assert tab.evaluate(CUT) == [], page
     assert len(files) == 16 and requests == [page.as_uri() for page in files]
     assert "<script" not in "".join(page.read_text() for page in files)
     for link in map(urlsplit, links):
@@ -60,6 +65,8 @@ def test_links_lead_somewhere_and_nothing_is_fetched_or_clipped(report, browser)
             assert not link.fragment or link.fragment in anchors[target], link
     tab.evaluate("document.querySelector('h1').style.width = '500px'")
     assert tab.evaluate(CLIPPED)
+    tab.evaluate("document.querySelector('.output_html table').style.minWidth = '500px'")
+    assert tab.evaluate(CUT)
 
 
 @pytest.mark.slow
@@ -81,10 +88,21 @@ def test_the_first_screen_has_a_finding_and_a_phone_can_read_the_figures(report,
     tab.goto((report / "index.html").as_uri())
     for width in (1280, 390):
         tab.set_viewport_size({"width": width, "height": 800})
-        assert tab.get_by_text("Our runs do not bear out").bounding_box()["y"] < 750
+        box = tab.locator("p", has_text="Our runs do not bear out").bounding_box()
+        assert box["y"] + box["height"] < 800
     tab.goto((report / "04_stability_estimation.html").as_uri())
     (figure := tab.locator(".zoom img").nth(3)).click()
     assert figure.bounding_box()["width"] > 700 and tab.evaluate(CLIPPED) == []
+
+
+@pytest.mark.slow
+def test_an_answer_stays_out_of_sight_until_it_is_asked_for(report, browser):
+    tab = browser.new_context(java_script_enabled=False).new_page()
+    tab.goto((report / "01_signed_distance.html").as_uri())
+    answer = tab.get_by_text("No. None can pass 1")
+    assert not answer.is_visible()
+    tab.get_by_text("Answer", exact=True).last.click()
+    assert answer.is_visible()
 
 
 def test_every_claim_links_to_a_figure_and_every_figure_to_its_file(report):

@@ -83,6 +83,7 @@ def test_a_copy_with_another_rule_is_rendered_without_the_conclusion(tmp_path, m
         for heading in ("## A puzzle", "## The experiment")
     )
     del notebook.cells[start:end]
+    notebook.cells = [cell for cell in notebook.cells if "answer" not in cell.metadata.tags]
     text = nbformat.writes(notebook)
     assert text.count("< 0.1") == 1
     Path("my_copy.ipynb").write_text(text.replace("< 0.1", "< 0.3"))

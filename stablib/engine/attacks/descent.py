@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stablib.engine.attacks.crossing import SPARE, Crossing
-from stablib.engine.attacks.efforts import PATIENT, STARTS, Start
+from stablib.engine.attacks.efforts import BROAD, PATIENT, STARTS, Start
 from stablib.engine.attacks.projection import (
     NORMS,
     nearest_of,
@@ -77,7 +77,8 @@ class Search(Crossing):
         first = self._distances(best, x)
         restarts = [STARTS[k % len(STARTS)] for k in range(self.effort.restarts)]
         self._improve(best, rows, torch.ones_like(is_unsettled), restarts)
-        patient._try_optional(best, rows, self.effort.optional)
+        curious = replace(self, effort=BROAD) if self.gradients.is_shallow_mlp else patient
+        curious._try_optional(best, rows, self.effort.optional)
         yield best, is_unsettled
         if not self.gradients.steps:  # with steps nothing settles, and the walk takes over
             patient._improve(best, rows, is_unsettled, [(0, s) for s in self.effort.retries])

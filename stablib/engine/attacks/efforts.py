@@ -30,6 +30,8 @@ STARTS: tuple[Start, ...] = (
 # past the near boundaries of a network whose neurons are mostly inactive.
 _GENTLE = 1.25
 PATIENT = Effort(((7, math.inf, 4), (3, 0.3, 9), (1, 0, 14)), shortlist=16, growth=_GENTLE)
+# The same for a shallow MLP that bends, whose passes are cheap enough to follow more rivals.
+BROAD = replace(PATIENT, stages=((9, math.inf, 8), (4, 0.5, 9), (1, 0, 14)))
 # For a first witness on every row, from a dozen passes.
 ROUGH = Effort(((1, 0, 3),), shortlist=1, retries=(), softness=0, nudges=0)
 EFFORTS = {

@@ -114,7 +114,7 @@ def _examined(case: Case, subject: Subject) -> Findings:
     with working(f"{subject.name}: errors on the training samples"):
         train = _training_errors(case, model, left())
     gaps = {
-        f"score gap, percentile {k}": np.percentile(found.samples["margin"], k) for k in (1, 5, 50)
+        f"margin, percentile {k}": np.percentile(found.samples["margin"], k) for k in (1, 5, 50)
     }
     numbers = {"errors": {}, "margins": gaps, "norms": {}, "certified": {}}
     doubts = [f"the upper bound may be too high: {doubt}" for doubt in found.doubts]
@@ -235,7 +235,7 @@ def _add_margin_and_norms(case: Case, subject: Subject, findings: Findings) -> b
     if case.threat:
         try:
             gamma = _attacked_margin(subject.model, case.train or case.test, case.threat)
-            numbers["margins"]["γ: true class's lead under attack, percentile 5"] = gamma
+            numbers["margins"]["γ: true class's margin under attack, percentile 5"] = gamma
         except ValueError as refusal:
             findings.missing.append(f"The margin γ: {str(refusal).partition('. ')[0]}.")
     absent = "Lipschitz bounds, norm products and the ARC bound"

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from stablib.display import plots
 
-TITLE = "Is a variant more stable, and at what price in accuracy?"
+TITLE = "Each variant's stability, and its price in accuracy"
 _MARKS = "osD^vP*X"  # one for each width
 
 

@@ -28,9 +28,9 @@ def as_a_reader_sees(out):
         page = opened.new_page(viewport={"width": 390, "height": 800}, java_script_enabled=False)
         page.goto((out / "index.html").as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
-        heads = page.locator("th", has_text="attacked ℓ2").all()
-        boxes = [head.bounding_box() for head in heads]
-        assert len(heads) >= 3 and all(box["x"] + box["width"] <= 390 for box in boxes)
+        boxes = [cell.bounding_box() for cell in page.locator("td").all()]
+        assert page.locator("td[data-label='undecided']").count()
+        assert all(box["x"] + box["width"] <= 390 for box in boxes)
         links = page.locator("a:not([href^='#'], [href^='http'])").all()
         files = {unquote(link.get_attribute("href")) for link in links}
         assert "samples.csv" in files and all((out / name).is_file() for name in files)

@@ -69,7 +69,7 @@ COLOURS = {
     for name in names
 }
 VARIABLES = {"d", "curve", "bound", "split", "training", "model", "reading", "depth", "n", "rate"}
-VARIABLES |= {"rule", "dataset"}
+VARIABLES |= {"rule", "dataset", "method"}
 _PHONE_LETTERS = 42  # that fit across a table, on a screen of 390 pixels
 
 

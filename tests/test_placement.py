@@ -78,6 +78,7 @@ CALLS = {
     "pgd": lambda m, x, y: stablib.pgd(m, x, y, epsilon=0.1, step_size=0.1, steps=2, box=BOX).sum(),
     "attacked": lambda m, x, y: stablib.robust_error(m, x, y, epsilon=0.3, box=BOX, steps=3),
     "proven": lambda m, x, y: stablib.certified_error(m, x, y, epsilon=0.3, box=BOX),
+    "outcomes": lambda m, x, y: stablib.measure_robustness(m, x, y, epsilon=0.3, box=BOX).upper,
     "margins": lambda m, x, y: stablib.certified_margins(m, x, y, epsilon=0.1, box=None).sum(),
 }
 

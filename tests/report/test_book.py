@@ -42,7 +42,8 @@ def test_a_caption_says_what_is_shown_and_a_download_what_it_holds(path):
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_a_listed_symbol_is_one_that_its_notebook_uses(path):
     prose = [cell.source for cell in cells_of(path) if cell.cell_type == "markdown"]
-    formulas = " ".join(re.findall(r"\$+([^$]+)\$", " ".join(prose[:-1])))
+    text = " ".join(cell.source for cell in cells_of(path)[:-1])
+    formulas = " ".join(re.findall(r"\$+([^$]+)\$+", text))
     if prose[-1].startswith("## Symbols"):
         names = " ".join(row.split("|")[1] for row in prose[-1].splitlines()[4:])
         assert not [name for name in re.findall(r"\$(.+?)\$", names) if name not in formulas]

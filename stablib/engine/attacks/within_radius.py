@@ -192,9 +192,11 @@ def robust_error(
     with scheduled(seconds) as schedule:
         setup = set_up(model, x, box, threshold, scale)
         labels = setup.class_numbers(y)
+        if not has_trees(setup):
+            _ = setup.classifier  # a function is refused here
         if goes_by_distance(setup):
             near = nearest_within(setup, threat, "default", seed, schedule)
-            if near.reason and has_trees(setup):
+            if near.reason and setup.network is None:
                 raise UnsupportedModel(near.reason)
             is_wrong = torch.from_numpy(setup.predictions(setup.x) != setup.true_labels(y))
             broken, doubts = is_wrong | near.points.flatten(1).isfinite().all(1).cpu(), []

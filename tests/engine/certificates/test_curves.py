@@ -10,6 +10,7 @@ from torch import nn
 
 import stablib
 from stablib.engine.certificates.core import curves
+from stablib.engine.certificates.core.sectors import Wedges
 from stablib.engine.network.activations import KINDS, Activation
 from stablib.experiments import reference
 
@@ -43,6 +44,16 @@ def test_a_wrong_table_only_weakens_the_bound(layer, monkeypatch):
     monkeypatch.setattr(curves, "_looked_up", lambda *given: 3 * torch.randn_like(given[2]))
     found = slack(layer, 0, 3)
     assert found.min() >= -1e-11 and found.max() > 0.01
+
+
+@pytest.mark.parametrize("layer", CURVES, ids=str)
+def test_a_range_of_any_length_has_a_sector(layer):
+    z = torch.cat([3 * torch.randn(199), torch.zeros(1)]).double().expand(60, -1)
+    reach = torch.logspace(-20, 9, 60).double()[:, None].expand_as(z)
+    slope, spread = Wedges.of(layer, z, -reach, reach).sector()
+    for t in (-reach, reach / 7, reach):
+        change = layer(z + t) - layer(z)
+        assert ((change - slope * t).abs() <= (spread + 1e-12) * t.abs() + 1e-13).all()
 
 
 def test_a_sigmoid_that_saturates_is_known_to():

@@ -19,6 +19,7 @@ from stablib.engine.network.layers import Activation
 
 _MOST_RATIO = 1e5  # of b to c. It leaves float64 eleven digits, of which a certificate claims nine.
 _PARTS = 8  # of a curved activation's range
+_NEAREST = 1e-12  # share of a range, within which a secant is noise, and the slope stands in for it
 _LONGEST = 1e4  # piece that gets a wedge from its far end, or rounding there could matter near 0
 
 
@@ -82,9 +83,8 @@ class Wedges:
         least = self.lowest.where(is_real, math.inf).amin(0)
         most = self.highest.where(is_real, -math.inf).amax(0)
         t, y = self.corners()
-        secants, is_beyond = y / t, self.near != 0
-        beyond = is_beyond.repeat(3, 1, 1)
-        secants = secants.where(beyond, torch.cat([self.lowest, self.lowest, self.highest]))
+        is_beyond = (self.near != 0).repeat(3, 1, 1) & (t.abs() > _NEAREST * t.abs().amax(0))
+        secants = (y / t).where(is_beyond, torch.cat([self.lowest, self.lowest, self.highest]))
         is_real = is_real.repeat(3, 1, 1)
         lowest = secants.where(is_real, math.inf).amin(0).clamp(least, most)
         highest = secants.where(is_real, -math.inf).amax(0).clamp(least, most)

@@ -27,7 +27,7 @@ from stablib.experiments.store import open_store
 from stablib.lab import open_lab
 from stablib.measurements import vggs
 from stablib.report import runner
-from stablib.tools.audit.models import _takes_any_batch
+from stablib.tools.audit.models import _at_any_batch
 from stablib.training.data import Data
 from stablib.training.loop import start_training
 from stablib.training.optim import has_bfloat16
@@ -153,7 +153,7 @@ def test_a_runs_measurements_attack_each_image_once(monkeypatch):
 def test_an_export_is_checked_without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     model = Forward(lambda _, x: x * len(x) if torch.backends.cudnn.allow_tf32 else x)
-    assert _takes_any_batch(model, torch.ones(2, 3), torch.device("cpu"))
+    assert not _at_any_batch("net", model, model, torch.ones(2, 3)).notes
 
 
 def test_a_card_that_only_emulates_bfloat16(monkeypatch):

@@ -29,8 +29,7 @@ def as_a_reader_sees(out):
         page.goto((out / "index.html").as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         boxes = [cell.bounding_box() for cell in page.locator("td").all()]
-        assert page.locator("td[data-label='undecided']").count()
-        assert all(box["x"] + box["width"] <= 390 for box in boxes)
+        assert len(boxes) > 20 and all(box["x"] + box["width"] <= 390 for box in boxes)
         links = page.locator("a:not([href^='#'], [href^='http'])").all()
         files = {unquote(link.get_attribute("href")) for link in links}
         assert "samples.csv" in files and all((out / name).is_file() for name in files)
@@ -65,6 +64,7 @@ def test_a_comparison_from_the_command_line(files, tmp_path):
     assert main(["audit", *inputs, "données.npz", *flags, "--out", "mon audit"]) == 0
     page = (out / "index.html").read_text()
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page
+    assert 'data-label="undecided"' in page
     assert page.count("near chance") == 1 and "robust gap" in page and "import" not in page
     samples = pd.read_csv("mon audit/samples.csv").query("model == 'good.pt'")
     assert samples["correct"].all() and set(samples["label_name"]) == {"'=1+1", NAMES[1]}
@@ -102,7 +102,7 @@ def test_the_page_of_a_table_in_l2_with_a_class_of_one(files, tmp_path):
         "in ℓ2 and with no box: an attack" in first
         and "more are misclassified as they are" in first
     )
-    assert "so they can be compared" in text and re.search(r"the_rarest.*none\tnone", text)
+    assert "so they can be compared" in text and re.search(r"the_rarest\s+([\d.]+\s+){4}none\s+none", text)
 
 
 def test_the_command_on_the_page_repeats_the_audit(monkeypatch):

@@ -26,7 +26,7 @@ def summit(
     knots = [low, *(low.clamp(min=bend).minimum(high) for bend in layer.bends), high]
     best, top = low, c * layer(low) - b * low
     bound = top
-    for (left, right), table in zip(pairwise(knots), _tables(layer, low.device), strict=True):
+    for (left, right), table in zip(pairwise(knots), _tables(layer), strict=True):
         touch = _looked_up(*table, b / c).to(c).clamp(left.nextafter(right), right.nextafter(left))
         value, slope = input_gradient(layer, touch)
         rate = c * slope - b
@@ -43,12 +43,12 @@ def derivative(layer: Activation, z: Tensor) -> Tensor:
 
 
 @functools.cache
-def _tables(layer: Activation, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+def _tables(layer: Activation) -> list[tuple[Tensor, Tensor]]:
     """For each piece between the bends, its slopes in rising order, and where it has them."""
     tables = []
     for ends in pairwise([-_REACH, *layer.bends, _REACH]):
         first, last = map(math.asinh, ends)
-        steps = torch.linspace(first, last, _ENTRIES, dtype=torch.float64, device=device)
+        steps = torch.linspace(first, last, _ENTRIES, dtype=torch.float64, device="cpu")
         slopes, order = derivative(layer, inputs := steps[1:-1].sinh()).sort()
         tables.append((slopes, inputs[order]))
     return tables
@@ -57,6 +57,7 @@ def _tables(layer: Activation, device: torch.device) -> list[tuple[Tensor, Tenso
 def _looked_up(slopes: Tensor, inputs: Tensor, wanted: Tensor) -> Tensor:
     """Interpolate. A slope beyond the table's leads to an end of the piece."""
     wanted = wanted.double().nan_to_num(0).contiguous()
+    slopes, inputs = slopes.to(wanted.device), inputs.to(wanted.device)
     k = torch.searchsorted(slopes, wanted).clamp_(1, len(slopes) - 1)
     share = (wanted - slopes[k - 1]) / (slopes[k] - slopes[k - 1])
     return inputs[k - 1].lerp(inputs[k], share.nan_to_num_(0).clamp_(0, 1))

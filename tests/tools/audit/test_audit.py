@@ -102,7 +102,8 @@ def test_the_page_of_a_table_in_l2_with_a_class_of_one(files, tmp_path):
         "in ℓ2 and with no box: an attack" in first
         and "more are misclassified as they are" in first
     )
-    assert "so they can be compared" in text and re.search(r"the_rarest\s+([\d.]+\s+){4}none\s+none", text)
+    assert "so they can be compared" in text
+    assert re.search(r"the_rarest\s+([\d.]+\s+){4}none\s+none", text)
 
 
 def test_the_command_on_the_page_repeats_the_audit(monkeypatch):

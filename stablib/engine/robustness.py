@@ -13,10 +13,11 @@ from torch import Tensor
 
 from stablib.engine.attacks.breaking import Attack, Effort
 from stablib.engine.attacks.distance import result_of
+from stablib.engine.attacks.efforts import check_effort
 from stablib.engine.attacks.projection import distances
 from stablib.engine.attacks.threat import Threat
 from stablib.engine.attacks.within_radius import goes_by_distance, nearest_within
-from stablib.engine.certificates.error import Safety, check_effort
+from stablib.engine.certificates.error import Safety
 from stablib.engine.certificates.tuning.budget import allowance
 from stablib.engine.network.inputs import Box, BoxOrAuto, box_in_words, gathered
 from stablib.engine.network.isolation import isolated
@@ -146,13 +147,14 @@ def _settled(
     setup: Setup, is_open: Tensor, threat: Threat, effort: str, seed: int, schedule: Schedule
 ) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
     """Work on the open rows. Returns their witnesses, which are safe, and which a proof reached."""
-    attack, none = None, torch.zeros_like(is_open)
+    attack = None
     if goes_by_distance(setup):
         near = nearest_within(setup, threat, effort, seed, schedule)
         points, is_safe = near.points, near.lower > threat.epsilon
         remarks: dict[str, Any] = {"doubts": near.doubts, "is_unfinished": not near.is_finished}
         if setup.network is None:
-            return points, is_safe, ~none & (not near.reason), remarks | {"reason": near.reason}
+            is_tried = torch.full_like(is_open, not near.reason)
+            return points, is_safe, is_tried, remarks | {"reason": near.reason}
         is_open = is_open & ~points.flatten(1).isfinite().all(1)
     labels = setup.classifier.labels(setup.x)
     if not goes_by_distance(setup):

@@ -139,10 +139,9 @@ class Attack:
         lowest, direction = points.new_full((len(rows),), math.inf), torch.zeros_like(points)
         for step in range(plan.steps + 1):
             left = 1 - step / plan.steps
-            blur = torch.ones_like(lowest) * (softness * left**2)
-            value, gradient = self._gradients.gap(
-                points, labels, targets, blur if is_soft and left > _SHARP else None
-            )
+            is_blurred = is_soft and left > _SHARP
+            blur = torch.ones_like(lowest) * (softness * left**2) if is_blurred else None
+            value, gradient = self._gradients.gap(points, labels, targets, blur)
             best = torch.where((value < lowest)[:, None], points, best)
             lowest = torch.minimum(lowest, value)
             direction = gradient.add_(direction, alpha=plan.momentum) if plan.momentum else gradient

@@ -61,3 +61,8 @@ GENERAL_DEFAULT = replace(
     optional=STARTS[:2],
     stages=((6, 1.0, 4), (3, 0.2, 8), (1, 0, 18)),
 )
+
+
+def check_effort(effort: str) -> None:
+    if effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")

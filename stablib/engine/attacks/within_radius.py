@@ -235,18 +235,20 @@ def goes_by_distance(setup: Setup) -> bool:
 def nearest_within(
     setup: Setup, threat: Threat, effort: str, seed: int, schedule: Schedule
 ) -> Nearest:
+    def within(distance: Tensor, points: Tensor) -> Tensor:
+        points[distance > threat.epsilon] = math.nan
+        return points
+
     reason = "the inside of a function cannot be read, as a module's can"
-    try:
-        if not has_trees(setup):
-            raise UnsupportedModel(reason)
-        exact = solved(setup, threat.norm, schedule, effort, threat.epsilon)
-        distance, found = exact.upper, Nearest(exact.points, exact.lower, exact.is_finished)
-    except UnsupportedModel as refusal:
-        upper = Witnesses(setup, threat.norm, effort, seed=seed)
-        steps = upper.timed_steps() if schedule.seconds else upper.steps()
-        schedule.take(steps, (), upper.distance.clone)  # spare time is left to the proofs
-        distance, points = upper.found()
-        zeros = torch.zeros_like(distance)
-        found = Nearest(points, zeros, upper.is_searched, tuple(upper.doubts), str(refusal))
-    found.points[distance > threat.epsilon] = math.nan
-    return found
+    if has_trees(setup):
+        try:
+            exact = solved(setup, threat.norm, schedule, effort, threat.epsilon)
+            return Nearest(within(exact.upper, exact.points), exact.lower, exact.is_finished)
+        except UnsupportedModel as refusal:
+            reason = str(refusal)
+    upper = Witnesses(setup, threat.norm, effort, seed=seed)
+    steps = upper.timed_steps() if schedule.seconds else upper.steps()
+    schedule.take(steps, (), upper.distance.clone)  # spare time is left to the proofs
+    distance, points = upper.found()
+    zeros = torch.zeros_like(distance)
+    return Nearest(within(distance, points), zeros, upper.is_searched, tuple(upper.doubts), reason)

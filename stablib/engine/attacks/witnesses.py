@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stablib.engine.attacks.descent import Search
-from stablib.engine.attacks.efforts import EFFORTS, GENERAL_DEFAULT, ROUGH
+from stablib.engine.attacks.efforts import EFFORTS, GENERAL_DEFAULT, ROUGH, check_effort
 from stablib.engine.attacks.projection import NORMS, check_norm, distances, nearest_of
 from stablib.engine.attacks.queries import LEAST_QUERIES, QUERIES, nearest_by_labels, starting_pool
 from stablib.engine.network.classifier import Classifier
@@ -50,8 +50,7 @@ class Witnesses:
         starts: Any = None,
     ) -> None:
         check_norm(norm)
-        if effort not in EFFORTS:
-            raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
+        check_effort(effort)
         is_module = isinstance(setup.model, Classifier)
         if max_queries is not None and (is_module or max_queries < LEAST_QUERIES):
             raise ValueError(

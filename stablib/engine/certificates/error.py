@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stablib.engine.attacks.breaking import Attack
+from stablib.engine.attacks.efforts import check_effort
 from stablib.engine.attacks.threat import Threat
 from stablib.engine.attacks.within_radius import ascend
 from stablib.engine.certificates.core.ball import BallProof
@@ -103,11 +104,6 @@ def certified_error(
             is_safe = safety.is_safe
     schedule.warn_if_cut_short("the certified error may be far too high")
     return int((~is_safe).sum()) / len(is_safe)
-
-
-def check_effort(effort: str) -> None:
-    if effort not in EFFORTS:
-        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
 
 
 class Safety:

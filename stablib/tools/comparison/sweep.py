@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from stablib.bounds.norms import model_norms
-from stablib.engine.attacks.efforts import EFFORTS
+from stablib.engine.attacks.efforts import check_effort
 from stablib.engine.attacks.threat import Threat
 from stablib.engine.certificates.lipschitz import lipschitz_bound
 from stablib.engine.certificates.radius import check_method
@@ -113,8 +113,7 @@ def compare(
         )
     if points < 1 or not (0 <= fit <= 1 and 0 <= tolerance <= 1):
         raise ValueError("points must be at least 1, and fit and tolerance shares from 0 to 1")
-    if effort not in EFFORTS:
-        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
+    check_effort(effort)
     Threat(epsilon if epsilon is not None else 0, norm or "linf")  # checks them
     check_method(method)
     check_seconds(seconds)

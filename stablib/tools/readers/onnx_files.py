@@ -34,7 +34,8 @@ def read_onnx(path: Path) -> tuple[nn.Module, nn.Module, list[int]]:
         with suppress(RuntimeError):  # the operator that has no older form is named below
             model = onnx.version_converter.convert_version(model, _OPSET)
     try:
-        return convert(_reshaping(model, 0)), convert(_reshaping(model, shape[0])), shape
+        module = convert(_reshaping(model, 0))
+        return module, convert(_reshaping(model, shape[0])) if shape[0] else module, shape
     except Exception as error:
         raise ValueError(
             f"onnx2torch cannot convert {path}: {error}. Export the model without that operator, "

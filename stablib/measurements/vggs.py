@@ -68,15 +68,19 @@ def both_targets(model: nn.Module, data: Data, epsilon: float, points: int) -> R
     Their attack is PGD-20 with no random start, and their code aims it at the prediction.
     """
     row = {}
+    attack = functools.partial(
+        _pgd, model, epsilon=epsilon, steps=20, step_size=epsilon / 4, random_start=False
+    )
     for name, split in data.splits.items():
         part = split.head(points)
         with torch.no_grad():
             predicted = torch.cat([model(part.x[i]).argmax(1) for i in batches(part.x)])
-        for target, labels in (("true", part.y), ("predicted", predicted)):
-            attack: dict[str, Any] = {"steps": 20, "step_size": epsilon / 4, "random_start": False}
-            with flushing_denormals():
-                moved = _pgd(model, part.x, labels, epsilon=epsilon, **attack)
-            row[f"{target}_target_{name}_error"] = _error(_margins(model, Split(moved, part.y)))
+        with flushing_denormals():
+            moved = attack(part.x, part.y)
+            row[f"true_target_{name}_error"] = _error(_margins(model, Split(moved, part.y)))
+            if (is_wrong := predicted != part.y).any():  # elsewhere the two attacks are one
+                moved[is_wrong] = attack(part.x[is_wrong], predicted[is_wrong])
+        row[f"predicted_target_{name}_error"] = _error(_margins(model, Split(moved, part.y)))
     return [row]
 
 

@@ -11,5 +11,6 @@ depths: [11, 13]
 small_n: 40
 small_epochs: 3
 depth_seeds: [0]
+cifar100_seeds: []  # it would need a download
 train_points: 2
 test_points: 2
